@@ -1,0 +1,205 @@
+"""Buffers in one SQLite file, shared by the processes of one machine."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollstore import BackendError, ConfigError, CorruptionError
+from rollstore_backends._sql import SqlBackend
+
+_APPLICATION_ID = int.from_bytes(b"Roll", "big")
+_SCHEMA_VERSION = 1
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class SQLiteBackend(SqlBackend):
+    """Options: `synchronous` ("normal" survives a killed process, "full" also a power cut) and
+    `lock_timeout`, the seconds to wait for another process's transaction."""
+
+    sharing = "host"
+
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        *,
+        create: bool = True,
+        synchronous: str = "normal",
+        lock_timeout: float = 30,
+    ) -> None:
+        if str(synchronous).lower() not in ("normal", "full"):
+            raise ConfigError(f"the option synchronous must be 'normal' or 'full', got {synchronous!r}")
+        if path.removeprefix("sqlite://").strip("/") in ("", ":memory:"):
+            raise ConfigError(
+                "SQLite needs a file, as in sqlite:///replay.db; for a buffer in memory use queue://"
+            )
+        self._file = self.file_path(path)
+        self._synchronous, self._lock_timeout = synchronous, float(lock_timeout)
+        self._lock_file: int | None = None
+        self._in_use = threading.RLock()
+        engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
+        super().__init__(f"sqlite:///{self._file}", name, engine)
+        if os.path.isdir(self._file):
+            raise ConfigError(f"{self._file} is a folder, not a Rollstore database")
+        if not create and not os.path.exists(self._file):
+            raise ConfigError(f"there is no file {self._file}")
+        os.makedirs(os.path.dirname(self._file), exist_ok=True)
+        _open_backends.add(self)
+        try:
+            self._has_tables = self._is_rollstore_file()
+            if create and not self._has_tables:
+                self._set_up()
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._file, self._lock_timeout, isolation_level=None, check_same_thread=False
+        )
+        try:
+            connection.execute(f"PRAGMA synchronous = {self._synchronous}")
+            connection.execute("PRAGMA secure_delete = OFF")  # some builds overwrite every freed page
+            connection.execute(f"PRAGMA journal_size_limit = {32 << 20}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _is_rollstore_file(self) -> bool:
+        """False for an empty database. Changes nothing."""
+        query = (
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
+        with self._cursor() as cursor:
+            application, version, tables = cursor.execute(query).fetchall()[0]
+        if application != _APPLICATION_ID and (application or tables):
+            raise ConfigError(f"{self._file} is another program's database, not Rollstore's")
+        if version > _SCHEMA_VERSION:
+            raise ConfigError(f"{self._file} has schema version {version}: upgrade Rollstore to open it")
+        return bool(tables)
+
+    def _set_up(self) -> None:
+        with self._in_use, self._file_lock(), self._cursor() as cursor:
+            if not self._is_rollstore_file():
+                cursor.execute("PRAGMA auto_vacuum = INCREMENTAL")  # ignored once the file is in WAL mode
+                self._switch_to_wal(cursor)
+                cursor.execute("BEGIN IMMEDIATE")
+                self._create_tables(cursor)
+                cursor.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                cursor.execute(f"PRAGMA user_version = {_SCHEMA_VERSION}")
+                cursor.execute("COMMIT")
+        self._has_tables = True
+
+    def _switch_to_wal(self, cursor: Any) -> None:
+        # The switch ignores the busy timeout, and another process may be looking at the new file.
+        deadline = time.monotonic() + self._lock_timeout
+        while True:
+            try:
+                cursor.execute("PRAGMA journal_mode = WAL").fetchall()
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    @contextlib.contextmanager
+    def _cursor(self) -> Iterator[Any]:
+        try:
+            with self._in_use, super()._cursor() as cursor:
+                yield cursor
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_NOTADB and not self._has_tables:
+                raise ConfigError(f"{self._file} is not a Rollstore database") from error
+            if code in _DAMAGE:
+                raise CorruptionError(f"{self._file} is damaged: {error}") from error
+            raise
+
+    @contextlib.contextmanager
+    def _file_lock(self) -> Iterator[None]:
+        """Held around every write and WAL checkpoint.
+
+        Before SQLite 3.51.3 a write that races a checkpoint can lose commits. This lock also passes from
+        process to process much faster than SQLite's own, whose waiters sleep for up to 100 ms.
+        """
+        if self._lock_file is None:
+            self._lock_file = os.open(f"{self._file}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
+        pause, deadline = 0.00005, time.monotonic() + self._lock_timeout
+        while True:
+            try:
+                fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a blocking one cannot time out
+                break
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise BackendError(
+                        f"another process has held the file for {self._lock_timeout:g} s"
+                    ) from None
+                time.sleep(pause)
+                pause = min(2 * pause, 0.004)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._lock_file, fcntl.LOCK_UN)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Any]:
+        with self._in_use, self._file_lock(), self._cursor() as cursor:
+            cursor.execute("BEGIN IMMEDIATE")
+            yield cursor
+            cursor.execute("COMMIT")
+
+    def trim(self, position: int) -> None:
+        super().trim(position)
+        with self._in_use, self._file_lock(), self._cursor() as cursor:
+            free, total = cursor.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchall()[
+                0
+            ]
+            if free > total // 2:  # fewer free pages will soon be used again
+                cursor.executescript("PRAGMA incremental_vacuum")  # `execute` would free just one
+
+    def _let_go(self) -> None:
+        # Closing the last connection checkpoints under SQLite's exclusive lock, so it needs no other.
+        self._disconnect()
+        if self._lock_file is not None:
+            os.close(self._lock_file)
+            self._lock_file = None
+
+    def close(self) -> None:
+        with self._in_use:
+            self._let_go()
+            super().close()
+
+    def __del__(self) -> None:
+        if getattr(self, "_lock_file", None) is not None:
+            self._let_go()
+
+
+# A connection must not cross a fork: the child would believe that it holds the parent's file locks, and
+# the parent could then delete the write-ahead log under it. So close them all, to reconnect on demand.
+_open_backends: "weakref.WeakSet[SQLiteBackend]" = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.held = sorted(_open_backends, key=id)
+    for backend in _forking.held:
+        backend._in_use.acquire()
+        backend._let_go()
+
+
+def _after_fork() -> None:
+    while _forking.held:
+        _forking.held.pop()._in_use.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

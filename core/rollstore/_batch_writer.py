@@ -1,0 +1,224 @@
+"""Joins small writes into larger ones."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Generator
+from typing import Any, Self
+
+import numpy as np
+
+from rollstore._arguments import real_number, seconds_to_wait, whole_number
+from rollstore._engine.interface import Steps
+from rollstore._engine.waiting import Patience, call, run, run_async
+from rollstore._errors import FullError, RecordError, RollstoreError, WaitTimeoutError
+from rollstore._handle import Handle, Prepared
+from rollstore._records.batch import Batch
+
+_MAX_BYTES = 4 << 20
+
+
+class _Backlog:
+    """Writes that wait to be joined. The caller makes one call at a time."""
+
+    def __init__(self, handle: Handle, max_records: int, max_age: float) -> None:
+        self.handle = handle
+        self._max_records, self._max_age = (
+            whole_number("max_records", max_records),
+            real_number("max_age", max_age),
+        )
+        self._writes: deque[Prepared] = deque()
+        self._records = self._bytes = 0
+        self._closed_groups: set[Any] = set()
+        self._due = 0.0
+        self._failure: RollstoreError | None = None
+        self.active = False
+
+    def write(self, data: Any, metadata: tuple[Any, ...], key: Any, timeout: float | None) -> Steps[None]:
+        if not self.active:
+            raise RollstoreError("a writer works only inside its `with` block")
+        batch, sizes = self.handle.prepare(data, *metadata)
+        count, size = len(batch), int(np.broadcast_to(sizes, len(batch)).sum())
+        # A group without a size is complete after its write, so two with one key must not be joined.
+        groups = (
+            set(batch.groups[batch._metadata("group_sizes") == 0]) - {None}
+            if "groups" in batch._meta
+            else set()
+        )
+        alone = key is not None or count >= self._max_records or size >= _MAX_BYTES
+        overflows = self._records + count > self._max_records or self._bytes + size > _MAX_BYTES
+        if alone or overflows or self._failure or groups & self._closed_groups:
+            yield from self.flush(timeout)
+        if alone:
+            yield from self.handle.write(Prepared(batch, sizes), key, timeout)
+        elif count:
+            if not self._writes:
+                self._due = time.monotonic() + self._max_age
+            self._writes.append(Prepared(batch._copy(), sizes))
+            self._records, self._bytes = self._records + count, self._bytes + size
+            self._closed_groups |= groups
+            if self._records == self._max_records or not self._max_age:
+                yield from self.flush_if_possible()
+
+    def flush(self, timeout: float | None) -> Steps[None]:
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+        patience = Patience(seconds_to_wait(timeout))
+        if len(self._writes) > 1:
+            # If they do not fit together they go one by one, so joining never blocks what could go on.
+            with contextlib.suppress(FullError, WaitTimeoutError, RecordError):
+                yield from self.handle.write(self._joined(), None, 0)
+                self._writes.clear()
+        while self._writes:
+            try:
+                yield from self.handle.write(self._writes[0], None, patience.left)
+            except RecordError:
+                self._writes.popleft()  # it can never be stored, and must not hold up the others
+                raise
+            self._writes.popleft()
+        self._records, self._bytes, self._closed_groups = 0, 0, set()
+
+    def _joined(self) -> Prepared:
+        batches = [batch._with(batch._columns) for batch, _ in self._writes]
+        if any("episodes" in batch._meta for batch in batches):
+            for batch in batches:
+                batch._meta.setdefault("episodes", np.full(len(batch), None))
+        sizes = np.concatenate([np.broadcast_to(sizes, len(batch)) for batch, sizes in self._writes])
+        return Prepared(Batch._join(batches), sizes[:1] if (sizes == sizes[0]).all() else sizes)
+
+    def flush_if_possible(self) -> Steps[None]:
+        """Never waits or raises: the records stay here, and the caller's next call meets the error."""
+        try:
+            yield from self.flush(0)
+        except RollstoreError as error:
+            self._due = time.monotonic() + max(self._max_age, 0.05)
+            if isinstance(error, RecordError):
+                self._failure = error
+
+    def flush_if_old(self) -> Steps[float]:
+        """Returns the seconds until it should be called again."""
+        if self._writes and time.monotonic() >= self._due:
+            yield from self.flush_if_possible()
+        return max(self._due - time.monotonic() if self._writes else self._max_age, 0.01)
+
+    def finish(self) -> Steps[None]:
+        self.active = False
+        try:
+            failure, self._failure = self._failure, None
+            yield from self.flush(None)
+            if failure:
+                raise failure
+        finally:
+            self.handle.engine.change_writers(-1)
+
+
+class BatchWriter:
+    """Records are stored at `flush()`, when there are enough or they are old enough, and on exit.
+
+    Until then they are only in this process. `write` checks them at once.
+    """
+
+    def __init__(self, handle: Handle, max_records: int, max_age: float) -> None:
+        self._backlog = _Backlog(handle, max_records, max_age)
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._backlog.handle.engine.change_writers(+1)
+        self._backlog.active = True
+        self._stop = threading.Event()
+        threading.Thread(
+            target=self._flush_by_age, args=[self._stop], name="rollstore-writer", daemon=True
+        ).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        with self._lock:
+            run(self._backlog.finish())
+
+    def write(
+        self,
+        data: Any,
+        *,
+        priority: Any = None,
+        version: Any = None,
+        group: Any = None,
+        group_size: Any = None,
+        episode: Any = None,
+        key: int | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Like `Buffer.write`, but it returns no ids. If it raises, `data` was not accepted."""
+        with self._lock:
+            run(self._backlog.write(data, (priority, version, group, group_size, episode), key, timeout))
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Store all that was written."""
+        with self._lock:
+            run(self._backlog.flush(timeout))
+
+    def _flush_by_age(self, stop: threading.Event) -> None:
+        pause = 0.0
+        while not stop.wait(pause):
+            with self._lock:
+                pause = 0 if stop.is_set() else run(self._backlog.flush_if_old())
+
+
+class AsyncBatchWriter:
+    """A `BatchWriter` for coroutines. Use `async with`, or `await` it and later `close` it."""
+
+    def __init__(self, handle: Handle, max_records: int, max_age: float) -> None:
+        self._backlog = _Backlog(handle, max_records, max_age)
+        self._lock = asyncio.Lock()
+
+    async def _run(self, steps: Steps[Any]) -> Any:
+        async with self._lock:
+            return await run_async(steps, self._backlog.handle.engine.does_io)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if not self._backlog.active:
+            engine = self._backlog.handle.engine
+            await call(engine.does_io, engine.change_writers, +1, undo=lambda _: engine.change_writers(-1))
+            self._backlog.active = True
+            self._timer = asyncio.create_task(self._flush_by_age())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Store what is left and release the stream."""
+        if self._backlog.active:
+            self._timer.cancel()
+            await self._run(self._backlog.finish())
+
+    async def write(
+        self,
+        data: Any,
+        *,
+        priority: Any = None,
+        version: Any = None,
+        group: Any = None,
+        group_size: Any = None,
+        episode: Any = None,
+        key: int | str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """See `BatchWriter.write`."""
+        await self._run(
+            self._backlog.write(data, (priority, version, group, group_size, episode), key, timeout)
+        )
+
+    async def flush(self, timeout: float | None = None) -> None:
+        """Store all that was written."""
+        await self._run(self._backlog.flush(timeout))
+
+    async def _flush_by_age(self) -> None:
+        while True:
+            await asyncio.sleep(await self._run(self._backlog.flush_if_old()))

@@ -1,0 +1,35 @@
+"""The `rollstore` command. Results go to stdout; progress and errors go to stderr."""
+
+import sys
+
+import typer
+
+from rollstore._cli import backends, looking
+from rollstore._errors import RollstoreError
+from rollstore._registry import installed_plugins
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="A queue, replay buffer and data set for reinforcement-learning experience.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # those tracebacks can show variables, and so passwords
+    )
+    for command in (backends.backends, looking.stats, looking.head):
+        app.command()(command)
+    manager, failures = installed_plugins()
+    for implementation in manager.hook.rollstore_commands.get_hookimpls():
+        try:
+            implementation.function(*(app for _ in implementation.argnames))
+        except Exception as error:  # a broken plugin must not take the other commands with it
+            failures[implementation.plugin_name] = f"{implementation.plugin_name} failed: {error!r}"
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="rollstore")
+    except RollstoreError as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        sys.exit(1)

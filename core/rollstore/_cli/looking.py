@@ -1,0 +1,6 @@
+def stats() -> None:
+    """Show."""
+
+
+def head() -> None:
+    """Show."""

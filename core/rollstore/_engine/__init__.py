@@ -1,0 +1,1 @@
+"""Runs a buffer on a backend: follows the log, holds payloads, picks records and waits."""

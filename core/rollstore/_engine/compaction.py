@@ -1,0 +1,74 @@
+"""Gives space back: drops chunks that nothing refers to, and replaces the old log by a checkpoint."""
+
+import time
+from collections.abc import Sequence
+
+from rollstore._backend import Backend
+from rollstore._engine.storage import Storage
+from rollstore._records.chunk import Chunk
+from rollstore._state import entries, image
+from rollstore._state.state import State
+
+_PIECE_BYTES = 8 << 20
+_ENTRY_WEIGHT = 4096  # replaying an entry takes about as long as loading this much of a checkpoint
+_DROP_KEYS, _DROP_BYTES, _DROP_SECONDS = 64, 16 << 20, 1.0
+_KEYS_PER_DROP = 4096
+
+
+def checkpoint_of(state: State, restores: bool = False) -> tuple[entries.Checkpoint, list[Chunk]]:
+    data = image.dump(state)
+    pieces = [Chunk(data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES)]
+    return entries.Checkpoint(state.position, len(pieces), len(data), restores), pieces
+
+
+def state_in(pieces: Sequence[Chunk | None], what: str) -> State | None:
+    """None if a piece is missing."""
+    contents = [piece._content for piece in pieces if piece is not None and isinstance(piece._content, bytes)]
+    return image.load(b"".join(contents), what) if len(contents) == len(pieces) else None
+
+
+class Compaction:
+    """The handle that frees a chunk drops it. In case that one dies, so does the next to compact."""
+
+    least_entries = 1000
+
+    def __init__(self, backend: Backend, storage: Storage) -> None:
+        self._backend, self._storage = backend, storage
+        self._freed: list[tuple[int, list[str]]] = []  # by anyone since the checkpoint, with the position
+        self._own: list[str] = []
+        self._own_bytes = 0
+        self._last_drop = time.monotonic()
+
+    def note_freed(self, position: int, keys: list[str], own: bool, size: int) -> None:
+        self._freed.append((position, keys))
+        if own:
+            self._own += keys
+            self._own_bytes += size
+
+    def note_checkpoint(self, covers: int) -> None:
+        self._freed = [(position, keys) for position, keys in self._freed if position > covers]
+
+    def drop_own(self, at_once: bool = False) -> None:
+        """In batches, which saves a transaction for each acknowledgement."""
+        enough = len(self._own) >= _DROP_KEYS or self._own_bytes >= _DROP_BYTES
+        if self._own and (at_once or enough or time.monotonic() - self._last_drop > _DROP_SECONDS):
+            keys, self._own, self._own_bytes, self._last_drop = self._own, [], 0, time.monotonic()
+            self._drop(keys)
+
+    def drop_all(self) -> None:
+        self._drop([key for _, keys in self._freed for key in keys])
+        self._freed, self._own, self._own_bytes = [], [], 0
+
+    def _drop(self, keys: list[str]) -> None:
+        for start in range(0, len(keys), _KEYS_PER_DROP):
+            self._storage.call_once(self._backend.drop, keys[start : start + _KEYS_PER_DROP])
+
+    def is_due(self, state: State, own_position: int) -> bool:
+        """It falls to whoever appends one certain entry, so that handles do not all do it at once."""
+        allowed = max(self.least_entries, state.checkpoint_size // _ENTRY_WEIGHT)
+        overdue = own_position - state.checkpoint_covers - allowed
+        return overdue == 0 or overdue > allowed // 2
+
+    def trim(self, covers: int) -> None:
+        # The margin spares handles that are only a little behind from loading the checkpoint.
+        self._storage.call_once(self._backend.trim, max(covers - self.least_entries // 4, 1))

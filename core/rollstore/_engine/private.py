@@ -1,0 +1,46 @@
+"""The replica of a buffer that nobody else can open. It applies entries at once and encodes nothing."""
+
+from collections.abc import Callable, Container
+
+import numpy as np
+
+from rollstore._backend import Backend
+from rollstore._engine.replica import Replica
+from rollstore._records.batch import Batch
+from rollstore._state.entries import Header
+from rollstore._state.state import Outcome, Refusal, Ticket
+from rollstore._state.table import Rows
+
+
+class PrivateReplica(Replica):
+    does_io = False
+
+    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
+        super().__init__(backend, clock)
+        self._arriving: Batch | None = None
+        self._parked: dict[Ticket, Batch] = {}
+
+    def sync(self) -> None:
+        pass
+
+    def commit(self, header: Header, batch: Batch | None = None) -> Outcome:
+        self._arriving = batch
+        outcome = self._apply(header)
+        self._arriving = None
+        if batch is not None and outcome == Refusal.PARKED:
+            self._parked[Ticket(header.handle, header.number)] = batch._copy()
+        elif len(self._parked) > len(self.state.parked):
+            self._parked = {ticket: self._parked[ticket] for ticket in self.state.parked}
+        self.changes.notify()
+        return outcome
+
+    def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
+        return self.pools.take(rows, only)
+
+    def admitted(self, ticket: Ticket, rows: slice) -> None:
+        batch = self._parked.pop(ticket, self._arriving)
+        assert batch is not None
+        self.pools.put(rows, batch, self.state.settings.capacity, self.state.settings.max_bytes)
+
+    def removing(self, rows: Rows) -> None:
+        self.pools.release(rows)

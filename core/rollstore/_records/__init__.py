@@ -1,0 +1,1 @@
+"""Records in memory and as bytes. Knows nothing of buffers."""

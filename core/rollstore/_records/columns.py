@@ -1,0 +1,198 @@
+"""One field of many records, in a form that gives each value back exactly as it was written."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollstore._errors import RecordError
+from rollstore._records.dtypes import common_dtype, is_numeric, is_storable
+from rollstore._records.values import (
+    MISSING,
+    Limits,
+    Path,
+    Unsupported,
+    as_array,
+    as_mapping,
+    check_depth,
+    copy_of,
+    normalise,
+)
+
+# What one item of a column is. The numbers are part of the stored format.
+ARRAY, SCALAR, PYTHON, OBJECT = range(4)
+
+_PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
+_NUMBERS = (int, float, complex, np.ndarray, np.generic)
+
+
+class Column(NamedTuple):
+    kind: int
+    values: np.ndarray
+
+    def items(self) -> list[Any]:
+        if self.kind in (PYTHON, OBJECT):
+            return self.values.tolist()  # type: ignore[no-any-return]
+        if self.kind == ARRAY and self.values.ndim == 1:
+            return [self.values[index, ...] for index in range(len(self.values))]
+        return list(self.values)
+
+    def copy(self) -> "Column":
+        if self.kind == OBJECT:
+            return objects(map(copy_of, self.values), len(self.values))
+        return Column(self.kind, self.values.copy())
+
+    def present(self) -> np.ndarray:
+        if self.kind == OBJECT:
+            return np.fromiter((item is not MISSING for item in self.values), bool, len(self.values))
+        return np.ones(len(self.values), bool)
+
+    def layout(self) -> tuple[Any, ...]:
+        return self.kind, self.values.dtype, self.values.shape[1:]
+
+
+Columns = dict[Path, Column]
+
+
+def objects(items: Iterable[Any], count: int) -> Column:
+    return Column(OBJECT, np.fromiter(items, object, count))
+
+
+def dense(array: np.ndarray) -> Column:
+    return Column(SCALAR if array.ndim == 1 else ARRAY, array)
+
+
+def column_of(items: Sequence[Any]) -> Column:
+    """One array if the normalised items agree in type, dtype and shape; otherwise the items as they are."""
+    first = items[0] if items else None
+    kind = type(first)
+    if len(set(map(type, items))) == 1:
+        if kind in _PYTHON_DTYPES:
+            with contextlib.suppress(OverflowError):
+                return Column(PYTHON, np.array(items, _PYTHON_DTYPES[kind]))
+        elif isinstance(first, np.ndarray | np.generic):
+            dtype, shape = first.dtype, first.shape
+            if all(item.shape == shape and item.dtype == dtype for item in items):
+                return Column(ARRAY if kind is np.ndarray else SCALAR, np.array(items, dtype))
+    return objects(items, len(items))
+
+
+def stacked(items: list[Any]) -> np.ndarray | None:
+    """Numbers or arrays of one shape as one array, promoted if need be; None if they do not stack."""
+    if not items or not all(isinstance(item, _NUMBERS) for item in items):
+        return None
+    arrays = [np.asarray(item) for item in items]
+    dtypes = {array.dtype for array in arrays}
+    if len({array.shape for array in arrays}) > 1 or not all(map(is_numeric, dtypes)):
+        return None
+    return np.array(arrays, common_dtype(dtypes))
+
+
+def join_columns(parts: Sequence[Columns], lengths: Sequence[int]) -> Columns:
+    joined = {}
+    for path in dict.fromkeys(path for part in parts for path in part):
+        found = [part[path] for part in parts if path in part]
+        if len(found) == len(parts) and len({column.layout() for column in found}) == 1:
+            values = np.concatenate([column.values for column in found], dtype=found[0].values.dtype)
+            joined[path] = Column(found[0].kind, values)
+            continue
+        items: list[Any] = []
+        for part, length in zip(parts, lengths, strict=True):
+            items += part[path].items() if path in part else [MISSING] * length
+        joined[path] = objects(items, len(items))
+    return joined
+
+
+def records_of(columns: Columns, length: int) -> list[dict[str, Any]]:
+    records: list[dict[str, Any]] = [{} for _ in range(length)]
+    for (*parents, name), column in columns.items():
+        for record, item in zip(records, column.items(), strict=True):
+            if item is not MISSING:
+                for parent in parents:
+                    record = record.setdefault(parent, {})
+                record[name] = item
+    return records
+
+
+def bad_field(index: int | None, path: Path, reason: object) -> RecordError:
+    places = [f"record {index}"] * (index is not None) + [f"field {'.'.join(path)!r}"] * bool(path)
+    return RecordError(f"{', '.join(places)}: {reason}. Nothing was written.")
+
+
+def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
+    gathered: dict[Path, list[Any]] = {}
+    for index, record in enumerate(records):
+        fields: dict[Path, Any] = {}
+        try:
+            mapping = record if type(record) is dict else as_mapping(record)
+            if mapping is None:
+                raise Unsupported(f"expected a mapping or a dataclass, got {type(record).__name__}")
+            _flatten(mapping, (), fields, limits.depth, limits.fields)
+        except Unsupported as error:
+            raise bad_field(index, error.path, error) from None
+        for path, value in fields.items():
+            items = gathered.get(path)
+            if items is None:
+                items = gathered[path] = [MISSING] * len(records)
+            items[index] = value
+    return {path: column_of(items) for path, items in gathered.items()}
+
+
+def _flatten(
+    mapping: Mapping[Any, Any], prefix: Path, fields: dict[Path, Any], depth: int, most: int
+) -> None:
+    for key, value in mapping.items():
+        path = (*prefix, key if type(key) is str and key.isascii() else _field_name(key))
+        try:
+            nested = None if type(value) in _LEAVES else as_mapping(value)
+            if nested and all(isinstance(name, str) for name in nested):
+                check_depth(depth - 1)
+                _flatten(nested, path, fields, depth - 1, most)
+            else:
+                fields[path] = normalise(value, depth - 1)
+        except Unsupported as error:
+            error.path = error.path or path
+            raise
+        if len(fields) > most:
+            raise Unsupported(f"more than limits.fields = {most} fields")
+
+
+_LEAVES = frozenset({np.ndarray, float, int, bool, str, bytes, list, type(None)})
+
+
+def _field_name(key: Any) -> str:
+    if not isinstance(key, str):
+        raise Unsupported(f"field names must be str, got {key!r}")
+    return str(normalise(key, 0))
+
+
+def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path = ()) -> Columns:
+    """Columns from arrays, sequences and nested mappings of these. Arrays are not copied."""
+    columns = {}
+    for key, value in mapping.items():
+        if type(value) is np.ndarray and value.ndim and type(key) is str and is_storable(value.dtype):
+            columns[*prefix, key] = Column(SCALAR if value.ndim == 1 else ARRAY, value)
+            continue
+        try:
+            path = (*prefix, _field_name(key))
+            if isinstance(value, Mapping):
+                check_depth(limits.depth - len(path))
+                columns |= columns_of_mapping(value, limits, path)
+            else:
+                columns |= _columns_of_sequence(value, path, limits)
+        except Unsupported as error:
+            raise bad_field(None, (*prefix, str(key)), error) from None
+    return columns
+
+
+def _columns_of_sequence(value: Any, path: Path, limits: Limits) -> Columns:
+    array = as_array(value)
+    if array is not None and array.ndim and array.dtype != object:
+        return {path: dense(normalise(array, 0))}
+    if not (isinstance(value, list | tuple | range) or (array is not None and array.ndim)):
+        raise Unsupported(f"a column needs one value for each record, got {type(value).__name__}")
+    if not len(value):
+        return {path: objects((), 0)}
+    found = columns_of_records([{path[-1]: item} for item in value], limits)
+    return {path[:-1] + rest: column for rest, column in found.items()}

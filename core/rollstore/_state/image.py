@@ -1,0 +1,146 @@
+"""The state as bytes, for checkpoints in the log and for snapshots."""
+
+from array import array
+from collections import OrderedDict
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollstore._errors import CorruptionError
+from rollstore._settings import Settings
+from rollstore._state import entries
+from rollstore._state.groups import Group
+from rollstore._state.state import Handle, Held, State, Stream, Ticket, Totals
+from rollstore._state.table import Table, as_run
+
+
+class _TableImage(msgspec.Struct):
+    ids: np.ndarray  # the start and length of each run of ids
+    defaults: dict[str, int | float]
+    columns: dict[str, np.ndarray]
+
+
+class _Image(msgspec.Struct):
+    position: int
+    revision: int
+    settings: Settings
+    next_id: int
+    stream: Stream
+    totals: Totals
+    handles: dict[int, Handle]
+    parked: list[tuple[Ticket, entries.Write]]
+    delays: dict[int, Held]
+    recent_keys: list[tuple[entries.Key, tuple[int, int]]]
+    leases_single_records: bool
+    ratio_start: tuple[int, int]
+    checkpoint_covers: int
+    checkpoint_keys: list[str]
+    checkpoint_size: int
+    records: _TableImage
+    chunks: _TableImage
+    counts: tuple[int, int, int]
+    subscriptions: dict[str, list[int]]
+    groups: dict[int, Group]
+    open_groups: list[int]
+    next_group: int
+    open_episodes: dict[int, list[tuple[Any, tuple[int, int]]]]
+    intact_episodes: np.ndarray
+
+
+_COPIED = [
+    "position",
+    "revision",
+    "settings",
+    "next_id",
+    "stream",
+    "totals",
+    "delays",
+    "leases_single_records",
+    "ratio_start",
+    "checkpoint_covers",
+    "checkpoint_keys",
+    "checkpoint_size",
+]
+_unpack = entries.decoder(_Image).decode
+
+
+def dump(state: State) -> bytes:
+    records = state.records
+    image = _Image(
+        **{name: getattr(state, name) for name in _COPIED},
+        handles=dict(state.handles.items()),
+        parked=list(state.parked.items()),
+        recent_keys=list(state.recent_keys.items()),
+        records=_dump_table(records.table),
+        chunks=_dump_table(state.chunks.table),
+        counts=(records.count, records.bytes, records.consumed),
+        subscriptions={name: each.counts for name, each in records.subscriptions.items()},
+        groups=records.groups.by_number,
+        open_groups=list(records.groups.open.values()),
+        next_group=records.groups.next_number,
+        open_episodes={handle: list(keys.items()) for handle, keys in records.episodes.open.items()},
+        intact_episodes=np.array(list(records.episodes.intact), np.int64),
+    )
+    return entries.pack(image)
+
+
+def load(data: bytes | memoryview, what: str) -> State:
+    try:
+        image: _Image = _unpack(data)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CorruptionError(f"{what} is malformed: {error}") from error
+    state = State()
+    for name in _COPIED:
+        setattr(state, name, getattr(image, name))
+    state.handles = OrderedDict(image.handles)
+    state.parked = dict(image.parked)
+    state.recent_keys = OrderedDict(image.recent_keys)
+    records, groups = state.records, state.records.groups
+    records.subscribe(image.subscriptions)
+    _load_table(records.table, image.records)
+    _load_table(state.chunks.table, image.chunks)
+    records.count, records.bytes, records.consumed = image.counts
+    for name, counts in image.subscriptions.items():
+        records.subscriptions[name].counts = counts
+    groups.by_number, groups.next_number = image.groups, image.next_group
+    groups.open = {image.groups[number].key: number for number in image.open_groups}
+    groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
+    if image.groups:
+        groups.number.array()
+    records.episodes.open = {handle: dict(keys) for handle, keys in image.open_episodes.items()}
+    _gather_steps(state, image.intact_episodes)
+    return state
+
+
+def _dump_table(table: Table) -> _TableImage:
+    rows = as_run(table.living())
+    ids = table.ids[rows]
+    starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
+    # Columns with other than text for a name belong to this process alone.
+    shared = {name: column for name, column in table.columns.items() if isinstance(name, str)}
+    return _TableImage(
+        np.stack([ids[starts], np.diff(starts, append=len(ids))], axis=1).reshape(-1),
+        {name: column.default for name, column in shared.items()},
+        {name: column.values[rows] for name, column in shared.items() if column.values is not None},
+    )
+
+
+def _load_table(table: Table, image: _TableImage) -> None:
+    starts, lengths = image.ids.reshape(-1, 2).T
+    rows = table.append(np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum()))
+    for name, default in image.defaults.items():
+        table.columns[name].default = default
+    for name, values in image.columns.items():
+        table.columns[name].array()[rows] = values
+
+
+def _gather_steps(state: State, numbers: np.ndarray) -> None:
+    if len(numbers):
+        table, episodes = state.records.table, state.records.episodes
+        of_row = episodes.number[slice(0, table.end)]
+        order = np.argsort(of_row, kind="stable")
+        ids, of_row = table.ids[order], of_row[order]
+        bounds = zip(of_row.searchsorted(numbers), of_row.searchsorted(numbers, side="right"), strict=True)
+        for number, (start, stop) in zip(numbers.tolist(), bounds, strict=True):
+            episodes.intact[number] = array("q", ids[start:stop].tobytes())

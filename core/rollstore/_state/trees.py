@@ -1,0 +1,116 @@
+"""Trees over the rows of a table, wide and shallow so that each level is a few NumPy calls."""
+
+import numpy as np
+
+_BITS = 4
+_WIDTH = 1 << _BITS
+_MAX_TOP = 4096
+_LANES = np.arange(_WIDTH)
+
+
+class Tree:
+    """Leaves, and levels above them in which each node sums up 16 children. The top level is flat."""
+
+    empty: float
+
+    def __init__(self, size: int) -> None:
+        depth = 0
+        while size > _MAX_TOP << _BITS * depth:
+            depth += 1
+        top = -(-size >> _BITS * depth)
+        self.levels = [np.full(top << _BITS * level, self.empty) for level in range(depth, -1, -1)]
+        self.leaves = self.levels[0]
+
+    def _reduce(self, children: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def rebuild(self) -> None:
+        for below, level in zip(self.levels, self.levels[1:], strict=False):
+            level[:] = self._reduce(below.reshape(-1, _WIDTH))
+
+    def update(self, rows: np.ndarray, values: np.ndarray) -> None:
+        # Parents are computed afresh, never adjusted, so rounding errors cannot pile up.
+        self.leaves[rows] = values
+        for below, level in zip(self.levels, self.levels[1:], strict=False):
+            rows = rows >> _BITS
+            level[rows] = self._reduce(below.reshape(-1, _WIDTH).take(rows, axis=0))
+
+
+class SumTree(Tree):
+    empty = 0.0
+    _running: np.ndarray | None = None
+
+    def _reduce(self, children: np.ndarray) -> np.ndarray:
+        return np.einsum("ij->i", children)  # type: ignore[no-any-return]
+
+    def rebuild(self) -> None:
+        super().rebuild()
+        self._running = None
+
+    def update(self, rows: np.ndarray, values: np.ndarray) -> None:
+        super().update(rows, values)
+        self._running = None
+
+    def _running_top(self) -> np.ndarray:
+        if self._running is None:
+            self._running = np.concatenate(([0.0], self.levels[-1].cumsum()))
+        return self._running
+
+    @property
+    def total(self) -> float:
+        return float(self._running_top()[-1])
+
+    def locate(self, masses: np.ndarray) -> np.ndarray:
+        """The leaf at each point of the total mass. Never an empty leaf, even at the very top."""
+        running = self._running_top()
+        masses = np.minimum(masses, np.nextafter(running[-1], 0))
+        nodes = running.searchsorted(masses, side="right") - 1
+        masses = masses - running[nodes]
+        each = np.arange(len(nodes))
+        for level in self.levels[-2::-1]:
+            # Lanes run along the first axis, where NumPy's running sum works on whole rows at once.
+            sums = np.zeros((_WIDTH + 1, len(nodes)))
+            np.add.accumulate(level.reshape(-1, _WIDTH).take(nodes, axis=0).T, axis=0, out=sums[1:])
+            masses = np.minimum(masses, np.nextafter(sums[-1], 0))
+            lanes = (sums[1:] <= masses).sum(axis=0, dtype=np.uint8)
+            masses -= sums[lanes, each]
+            nodes = (nodes << _BITS) + lanes
+        return nodes  # type: ignore[no-any-return]
+
+
+class MaxTree(Tree):
+    empty = -np.inf
+
+    def _reduce(self, children: np.ndarray) -> np.ndarray:
+        # Reducing a short last axis is slow in NumPy, so turn it into the first.
+        return np.ascontiguousarray(children.T).max(axis=0)  # type: ignore[no-any-return]
+
+    @property
+    def largest(self) -> float:
+        return float(self.levels[-1].max())
+
+    def best(self, count: int, newest_first: bool = False) -> np.ndarray:
+        """Up to `count` filled leaves, largest first; among equals the first rows, or the last."""
+        step = -1 if newest_first else 1
+        nodes = np.arange(len(self.levels[-1]))[::step]
+        for level in self.levels[::-1]:
+            if level is not self.levels[-1]:
+                nodes = ((nodes << _BITS)[:, None] + _LANES[::step]).reshape(-1)
+            nodes = nodes[_leading(level[nodes], count)]
+        return nodes[np.argsort(-self.leaves[nodes], kind="stable")]
+
+    def above(self, threshold: float) -> np.ndarray:
+        nodes = np.flatnonzero(self.levels[-1] > threshold)
+        for level in self.levels[-2::-1]:
+            nodes = ((nodes << _BITS)[:, None] + _LANES).reshape(-1)
+            nodes = nodes[level[nodes] > threshold]
+        return nodes
+
+
+def _leading(values: np.ndarray, count: int) -> np.ndarray:
+    """A mask of the `count` largest filled values; among equals, the first."""
+    bar = np.partition(values, -count)[-count] if count < len(values) else -np.inf
+    mask: np.ndarray = values > bar
+    if bar > -np.inf:
+        mask[np.flatnonzero(values == bar)[: count - np.count_nonzero(mask)]] = True
+    return mask

@@ -1,0 +1,140 @@
+"""The rules for writes: stored at once, parked until there is room, or refused."""
+
+import itertools
+
+import numpy as np
+
+from rollstore._state import room
+from rollstore._state.entries import Withdraw, Write, chunk_keys
+from rollstore._state.records import DONE, NO_VERSION, READY
+from rollstore._state.state import Outcome, Refusal, State, Ticket
+from rollstore._state.table import listed
+
+RECENT_KEYS = 65_536
+
+
+def write(state: State, ticket: Ticket, entry: Write) -> Outcome:
+    outcome = _try(state, ticket, entry, first_in_line=not state.parked)
+    if outcome is Refusal.PARKED:
+        if entry.may_wait:
+            state.parked[ticket] = entry
+        else:
+            outcome = _discard(state, ticket, entry, Refusal.FULL)
+    return outcome
+
+
+def withdraw(state: State, ticket: Ticket, entry: Withdraw) -> Outcome:
+    refuse_parked(state, Ticket(ticket.handle, entry.number), Refusal.WITHDRAWN)
+    return 0
+
+
+def refuse_parked(state: State, ticket: Ticket, reason: Refusal) -> None:
+    if ticket in state.parked:
+        _finish_parked(state, ticket, _discard(state, ticket, state.parked[ticket], reason))
+
+
+def admit_parked(state: State) -> None:
+    while state.parked:
+        ticket, entry = next(iter(state.parked.items()))
+        outcome = _try(state, ticket, entry, first_in_line=True)
+        if outcome is Refusal.PARKED:
+            return
+        _finish_parked(state, ticket, outcome)
+
+
+def _finish_parked(state: State, ticket: Ticket, outcome: Outcome) -> None:
+    del state.parked[ticket]
+    state.handles[ticket.handle].parked_outcomes[ticket.number] = outcome
+
+
+def _discard(state: State, ticket: Ticket, entry: Write, outcome: Outcome) -> Outcome:
+    state.chunks.freed += chunk_keys(*ticket, len(entry.chunks))
+    return outcome
+
+
+def load_of(state: State, entry: Write) -> room.Load | None:
+    groups = state.records.groups.starts(entry.groups, entry.group_sizes) if entry.groups else entry.count
+    size = entry.sizes[0] * entry.count if len(entry.sizes) == 1 else entry.sizes.sum()
+    return None if groups is None else room.Load(entry.count, int(size), groups)
+
+
+def _try(state: State, ticket: Ticket, entry: Write, first_in_line: bool) -> Outcome:
+    if entry.key is not None and entry.key in state.recent_keys:
+        return _discard(state, ticket, entry, state.recent_keys[entry.key])
+    if state.stream.status == "ended":
+        return _discard(state, ticket, entry, Refusal.ENDED)
+    load = load_of(state, entry)
+    if load is None:
+        return _discard(state, ticket, entry, Refusal.GROUP_SIZE)
+    largest_group = max(entry.group_sizes or [0])
+    if room.excess(state.settings, room.Load(max(load.records, largest_group), load.bytes, load.groups)):
+        return _discard(state, ticket, entry, Refusal.TOO_LARGE)
+    if not first_in_line or not state.ratio_allows_write():
+        return Refusal.PARKED
+    priorities = _priorities(state, entry)
+    if room.make_room(state, load, ticket.handle):
+        return _store(state, ticket, entry, priorities, load.bytes)
+    if state.settings.on_full == "error":
+        return _discard(state, ticket, entry, Refusal.FULL)
+    return Refusal.PARKED
+
+
+def _priorities(state: State, entry: Write) -> np.ndarray | float:
+    if entry.priorities is None:
+        return state.records.default_priority()
+    absent = np.isnan(entry.priorities)
+    return (
+        np.where(absent, state.records.default_priority(), entry.priorities)
+        if absent.any()
+        else entry.priorities
+    )
+
+
+def _store(state: State, ticket: Ticket, entry: Write, priorities: np.ndarray | float, size: int) -> Outcome:
+    records, first = state.records, state.next_id
+    state.next_id += entry.count
+    state.totals.written += entry.count
+    rows = records.add(np.arange(first, state.next_id), entry.sizes, size)
+    records.priority[rows] = priorities
+    if entry.versions is not None:
+        records.version[rows] = np.where(entry.versions < 0, NO_VERSION, entry.versions)
+    if entry.chunks:
+        state.chunks.add(*ticket, list(itertools.accumulate(entry.chunks[:-1], initial=first)), entry.chunks)
+    state.observer.admitted(ticket, rows)
+    if entry.episodes and entry.episode_ends:
+        records.episodes.link(ticket.handle, rows, entry.episodes, entry.episode_ends)
+    numbers = join_groups(state, listed(rows), entry.groups, entry.group_sizes) if entry.groups else []
+    if entry.set_aside is not None:
+        lacking = listed(rows)[entry.set_aside]
+        records.set_aside(lacking)
+        state.settle(lacking)
+    if numbers:
+        _share_fate(state, numbers, ticket.handle)
+    if entry.key is not None:
+        state.recent_keys[entry.key] = (first, entry.count)
+        if len(state.recent_keys) > RECENT_KEYS:
+            state.recent_keys.popitem(last=False)
+    return first, entry.count
+
+
+def join_groups(
+    state: State, rows: np.ndarray, keys: list[int | str | None], sizes: list[int] | None
+) -> list[int]:
+    groups = state.records.groups
+    first_new = groups.next_number
+    numbers = groups.join(rows, keys, sizes)
+    for number in numbers:
+        if number >= first_new and groups.is_open(number):
+            state.observer.timer_started("group", number)
+    return numbers
+
+
+def _share_fate(state: State, numbers: list[int], writer: int) -> None:
+    records = state.records
+    room.evict_late_members(state, numbers, writer)
+    for group in filter(None, map(records.groups.by_number.get, numbers)):
+        for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
+            late = subscription.having(records.table.find(group.ids), READY)
+            records.mark(subscription, late, READY, DONE)
+            state.totals.stale += len(late)
+            state.settle(late)

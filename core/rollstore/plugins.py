@@ -1,0 +1,28 @@
+"""For authors of plugins. Backends need only `rollstore.Backend` and `rollstore.Chunk`."""
+
+from typing import Any
+
+from rollstore import _registry
+from rollstore._buffer import Buffer
+from rollstore._config import target_of_argument
+from rollstore._hooks import HookSpecs, hookimpl
+from rollstore._names import require
+from rollstore._open import open as open_buffer
+from rollstore._secrets import redact
+
+__all__ = ["HookSpecs", "file_format", "file_formats", "hookimpl", "open_argument", "redact", "require"]
+
+
+def file_formats() -> list[str]:
+    """The names that installed plugins register through `rollstore_formats`."""
+    return sorted(_registry.offered("rollstore_formats", *_registry.installed_plugins()))
+
+
+def file_format(name: str) -> Any:
+    """Load one of `file_formats()`."""
+    return _registry.find("format", name, "rollstore_formats", {}, None)
+
+
+def open_argument(argument: str, name: str | None, **settings: Any) -> Buffer:
+    """Open what a command's user gave as a buffer: a URL, a path or a config file, and `--name`."""
+    return open_buffer(target_of_argument(argument), **settings, **({} if name is None else {"name": name}))

@@ -277,6 +277,7 @@ class MariaDBServer(Server):
     def _prepare(self):
         # Without grant tables the server needs no system tables, which take seconds to install.
         (self.folder / "data" / "rollstore").mkdir(parents=True)
+        self._run([find_program("mariadbd"), *self._settings(), "--bootstrap"])
 
     def _command(self):
         return [

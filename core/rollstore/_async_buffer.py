@@ -85,11 +85,7 @@ class AsyncBuffer:
     ) -> np.ndarray:
         """See `Buffer.write`. A write that is cancelled while it waits for room stores nothing."""
         handle = self._handle
-        if (
-            type(data) is dict
-            and priority is group is group_size is key is timeout is None
-            and not handle.hooks
-        ):
+        if priority is group is group_size is key is timeout is None and not handle.hooks:
             ids = handle.engine.write_quickly(data, version, episode)
             if ids is not None:
                 return ids

@@ -46,11 +46,7 @@ class Buffer(Writer, Reader, Queue):
         timeout: float | None = None,
     ) -> np.ndarray:
         handle = self._handle
-        if (
-            type(data) is dict
-            and priority is group is group_size is key is timeout is None
-            and not handle.hooks
-        ):
+        if priority is group is group_size is key is timeout is None and not handle.hooks:
             ids = handle.engine.write_quickly(data, version, episode)
             if ids is not None:
                 return ids

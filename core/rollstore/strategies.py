@@ -10,7 +10,7 @@ from rollstore._engine.picking import BuiltInStrategy, Picks, Source
 from rollstore._errors import ConfigError, RecordError
 from rollstore._names import unknown
 from rollstore._state.indexes import PRIORITY, USES
-from rollstore._state.trees import MaxTree, SumTree
+from rollstore._state.trees import MassTree, MaxTree
 
 __all__ = ["Candidates", "Fifo", "HighestPriority", "LeastUsed", "Lifo", "Prioritized", "Strategy", "Uniform"]
 
@@ -89,25 +89,23 @@ class Prioritized(BuiltInStrategy):
             object.__setattr__(self, name, real_number(name, getattr(self, name)))
 
     def _mass(self, priorities: np.ndarray) -> np.ndarray:
+        if len(priorities) and (lowest := priorities.min()) < 0:
+            raise RecordError(f"Prioritized needs priorities of at least 0, but the buffer holds {lowest:g}")
         # Bounded, so that the total is finite and a lease can still drain records of no mass.
-        with np.errstate(over="ignore"):
-            return np.minimum(np.maximum((priorities + self.eps) ** self.alpha, 1e-290), 1e290)  # type: ignore[no-any-return]
+        masses = np.minimum(priorities + self.eps, 1e290 ** (1 / max(self.alpha, 1))) ** self.alpha
+        return np.maximum(masses, MassTree.NEGLIGIBLE)  # type: ignore[no-any-return]
+
+    def _index(self, source: Source) -> MassTree:
+        def score(anchors: np.ndarray) -> np.ndarray:
+            return self._mass(source.priorities(anchors))
+
+        return source.selection.tree(MassTree, ("mass", self.alpha, self.eps), PRIORITY, score)
 
     def _pick(self, source: Source, n: int) -> Picks:
-        def lowness(anchors: np.ndarray) -> np.ndarray:
-            priorities = source.priorities(anchors)
-            return -priorities if self.eps else np.where(priorities == 0, -np.inf, -priorities)
-
-        selection = source.selection
-        lowest = -selection.tree(MaxTree, ("lowest priority", not self.eps), PRIORITY, lowness).largest
-        if lowest < 0:
-            raise RecordError(f"Prioritized needs priorities of at least 0, but the buffer holds {lowest:g}")
-        name = ("mass", self.alpha, self.eps)
-        tree = selection.tree(SumTree, name, PRIORITY, lambda anchors: self._mass(source.priorities(anchors)))
+        tree = self._index(source)
         anchors = source.draw(tree, n)
-        masses = tree.leaves[anchors]
-        least = np.minimum(self._mass(np.array(lowest)), masses)
-        return Picks(anchors, masses / tree.total, (least / masses) ** self.beta)
+        masses = tree.leaves.take(anchors)
+        return Picks(anchors, masses / tree.total, (np.minimum(tree.least, masses) / masses) ** self.beta)
 
 
 @dataclass(frozen=True)

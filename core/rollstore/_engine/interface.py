@@ -49,8 +49,8 @@ class Engine(Protocol):
     def settings(self) -> Settings:
         """As last seen."""
 
-    def write_quickly(self, record: dict[str, Any], version: Any, episode: Any) -> np.ndarray | None:
-        """Store one unchecked record if that needs no checks, I/O or waiting; else return None."""
+    def write_quickly(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
+        """Store unchecked data if that needs no checks, I/O or waiting; else return None."""
 
     def write(
         self, batch: Batch, sizes: np.ndarray, key: int | str | None, timeout: float

@@ -9,8 +9,9 @@ from rollstore._engine import snapshots
 from rollstore._engine.interface import Read, Reason, Steps
 from rollstore._engine.reading import Reading
 from rollstore._engine.session import Session
+from rollstore._engine.stage import Staging
 from rollstore._engine.stats import stats_of
-from rollstore._engine.writing import QuickWriting, Writing
+from rollstore._engine.writing import Writing
 from rollstore._errors import LeaseLostError, RollstoreError
 from rollstore._records.batch import Batch
 from rollstore._records.values import Limits
@@ -28,7 +29,7 @@ class LocalEngine:
         self.reading = Reading(session, seed)
         self._writing = Writing(session)
         self.does_io = self.replica.does_io
-        self.write_quickly = _never if self.does_io else QuickWriting(session, limits).write
+        self.write_quickly = _never if self.does_io else Staging(session, limits).write
 
     @property
     def shared_path(self) -> str | None:
@@ -168,5 +169,5 @@ class LocalEngine:
                 self.replica.close()
 
 
-def _never(record: dict[str, Any], version: Any, episode: Any) -> np.ndarray | None:
+def _never(data: Any, version: Any, episode: Any) -> np.ndarray | None:
     return None

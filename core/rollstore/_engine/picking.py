@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
+import msgspec
 import numpy as np
 
 from rollstore._state.selections import Selection
@@ -14,13 +15,13 @@ from rollstore._state.trees import SumTree
 Allowance = Callable[[np.ndarray], np.ndarray]
 
 
-class Picks(NamedTuple):
+class Picks(msgspec.Struct):
     anchors: np.ndarray
     probabilities: np.ndarray | float | None = None
     weights: np.ndarray | None = None
 
 
-class Source(NamedTuple):
+class Source(msgspec.Struct):
     selection: Selection
     available: int
     rng: np.random.Generator

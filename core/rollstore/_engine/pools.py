@@ -21,9 +21,9 @@ class _Pool:
     """Slots for records of one layout."""
 
     def __init__(self, like: Columns) -> None:
-        self.columns = {path: Column(kind, values[:0].copy()) for path, (kind, values) in like.items()}
+        self.columns = {path: Column(column.kind, column.values[:0].copy()) for path, column in like.items()}
         self._objects = [path for path, column in like.items() if column.kind == OBJECT]
-        self._slot_bytes = max(1, sum(values[:1].nbytes for _, values in like.values()))
+        self._slot_bytes = max(1, sum(column.values[:1].nbytes for column in like.values()))
         self._size = 0
         self._used = 0
         self._free: list[np.ndarray] = []
@@ -40,9 +40,9 @@ class _Pool:
         if _WHOLE_RECORD in self.columns:
             return narrowed(Batch._join(self.columns[_WHOLE_RECORD].values[slots].tolist()), only)._copy()
         columns = {}
-        for path, (kind, values) in self.columns.items():
+        for path, column in self.columns.items():
             if only is None or path[0] in only:
-                columns[path] = Column(kind, values.take(slots, 0))
+                columns[path] = Column(column.kind, column.values.take(slots, 0))
         batch = Batch._of(columns, len(slots))
         return batch._take(slice(None))._with_objects_copied() if self._objects else batch
 
@@ -82,10 +82,10 @@ class _Pool:
         return self._resize(size)
 
     def _resize(self, size: int) -> None:
-        for path, (kind, values) in self.columns.items():
-            larger = np.empty((size, *values.shape[1:]), values.dtype)
-            larger[: self._used] = values[: self._used]
-            self.columns[path] = Column(kind, larger)
+        for column in self.columns.values():
+            larger = np.empty((size, *column.values.shape[1:]), column.values.dtype)
+            larger[: self._used] = column.values[: self._used]
+            column.values = larger
         self._size = size
 
 
@@ -144,9 +144,7 @@ class Pools:
                 path: objects(column.items(), len(batch)) if path in self._ragged else column
                 for path, column in columns.items()
             }
-        layout = tuple(
-            [(path, kind, values.dtype, values.shape[1:]) for path, (kind, values) in columns.items()]
-        )
+        layout = tuple([(path, c.kind, c.values.dtype, c.values.shape[1:]) for path, c in columns.items()])
         number = self._number_of.get(layout)
         if number is not None:
             return number, columns

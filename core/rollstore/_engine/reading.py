@@ -142,7 +142,10 @@ class Reading:
         if picks is not None and picks.probabilities is not None and claim.candidates is not None:
             place_of = {record: place for place, record in enumerate(claim.candidates.tolist())}
             places = np.array([place_of.get(record, 0) for record in held.ids[batch.offsets[:-1]].tolist()])
-            odds = [np.broadcast_to(1.0 if x is None else x, len(place_of))[places] for x in picks[1:]]
+            odds = [
+                np.broadcast_to(1.0 if x is None else x, len(place_of))[places]
+                for x in (picks.probabilities, picks.weights)
+            ]
             _attach_odds(batch, Picks(places, *odds), held.unit_sizes)
         return number, batch
 

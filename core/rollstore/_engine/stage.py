@@ -1,71 +1,165 @@
-"""Gathers single records of one flat layout, so that many of them share the cost of one write."""
+"""Gathers small writes to a private buffer, so that many of them share the cost of one entry.
+
+Nothing else can reach the buffer, so their ids are certain. They are stored before any other call.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from rollstore._engine.session import Session
+from rollstore._engine.writing import write_entry
+from rollstore._records import intake
 from rollstore._records.batch import Batch
-from rollstore._records.columns import ARRAY, Column, column_of
-from rollstore._records.dtypes import is_numeric
+from rollstore._records.columns import OBJECT, Column
+from rollstore._records.fields import cast_fields
+from rollstore._records.values import Limits
+from rollstore._state import room
 
-_MAX_RECORD_BYTES = 4096  # above this, the extra copy costs more than it saves
+_STAGE_BYTES = 1 << 20
+_MOST_RECORDS = 8192
+_LEAST_RECORDS = 256  # for larger records the extra copy costs more than it saves
 
 
-class Stage:
-    def __init__(self, layout: list[tuple[str, type, Any, Any]]) -> None:
-        self._layout = layout
-        self._values: list[Any] = []  # record after record
-        self.versions: list[int] = []
-        self.episodes: list[Any] = []
+class _Stage:
+    """Columns for records of one layout."""
 
-    @classmethod
-    def like(cls, record: dict[str, Any]) -> "Stage | None":
-        """A stage for records like this one, which has passed all checks; None if it is not that simple."""
-        layout: list[tuple[str, type, Any, Any]] = []
-        for name, value in record.items():
-            kind = type(value)
-            if kind is np.ndarray and is_numeric(value.dtype) and 0 < value.nbytes <= _MAX_RECORD_BYTES:
-                layout.append((name, kind, value.dtype, value.shape))
-            elif kind in (float, int, bool) or (
-                isinstance(value, np.generic) and value.dtype.kind in "biufc"
-            ):
-                layout.append((name, kind, None, None))
-            else:
-                return None
-        return cls(layout)
+    def __init__(self, like: Batch, sizes: np.ndarray, record: dict[str, Any] | None) -> None:
+        self.sizes = sizes
+        self.size = min(_STAGE_BYTES // max(int(sizes[0]), 1), _MOST_RECORDS)
+        self.columns = {
+            path: Column(column.kind, np.empty((self.size, *column.values.shape[1:]), column.values.dtype))
+            for path, column in like._columns.items()
+        }
+        self._fields = None
+        if record is not None:
+            self._fields = [
+                (name, type(value), getattr(value, "shape", ()), self.columns[name,].values)
+                for name, value in record.items()
+            ]
 
-    def add(self, record: dict[str, Any], version: int, episode: Any) -> bool:
-        if len(record) != len(self._layout):
+    def add_record(self, record: dict[str, Any], place: int) -> bool:
+        if self._fields is None or len(record) != len(self._fields):
             return False
-        values = []
-        for name, kind, dtype, shape in self._layout:
-            value = record.get(name)
-            if type(value) is not kind:
-                return False
-            if dtype is None:
-                values.append(value)
-            elif value.shape == shape and (value.dtype is dtype or value.dtype == dtype):  # type: ignore[attr-defined]
-                values.append(value.tobytes())  # type: ignore[attr-defined]
-            else:
-                return False
-        self._values += values
-        self.versions.append(version)
-        self.episodes.append(episode)
+        try:
+            for name, kind, shape, values in self._fields:
+                value = record[name]
+                if type(value) is not kind:
+                    return False
+                if kind is np.ndarray and (value.shape != shape or value.dtype != values.dtype):
+                    return False
+                values[place] = value
+        except (KeyError, OverflowError):
+            return False
         return True
 
-    def drain(self) -> Batch:
-        count, width = len(self.versions), len(self._layout)
-        columns = {}
-        for place, (name, _, dtype, shape) in enumerate(self._layout):
-            values = self._values[place::width]
-            if dtype is None:
-                columns[(name,)] = column_of(values)
-            else:
-                columns[(name,)] = Column(ARRAY, np.ndarray((count, *shape), dtype, b"".join(values)))
-        batch = Batch._of(columns, count)  # type: ignore[arg-type]
-        if self.versions.count(-1) < count:
-            batch._meta["versions"] = np.array(self.versions)
-        if self.episodes.count(None) < count:
-            batch._meta["episodes"] = np.array(self.episodes, object)
-        self._values, self.versions, self.episodes = [], [], []
-        return batch
+    def add_batch(self, batch: Batch, place: int) -> bool:
+        if batch._columns.keys() != self.columns.keys():
+            return False
+        rows = slice(place, place + batch._length)
+        for path, column in batch._columns.items():
+            own, values = self.columns[path], column.values
+            target = own.values[rows]
+            if column.kind != own.kind or values.shape != target.shape or values.dtype != target.dtype:
+                return False
+            target[...] = values
+        return True
+
+
+class Staging:
+    def __init__(self, session: Session, limits: Limits) -> None:
+        self._session, self._replica, self._limits = session, session.replica, limits
+        self._stage: _Stage | None = None
+        self._revision = 0
+        self._first_id = self._count = self._room = 0
+        self._versions: dict[int, int] = {}  # by place
+        self._episodes: dict[int, Any] = {}
+        self._misses = 0
+
+    def write(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
+        single = type(data) is dict
+        if not single and (
+            type(data) is not Batch or data._meta or version is not None or episode is not None
+        ):
+            return None
+        if version is not None and (type(version) is not int or not 0 <= version < 2**53):
+            return None
+        if episode is not None and (type(episode) is not int or not 0 <= episode < 2**63):
+            return None
+        count, replica = 1 if single else data._length, self._replica
+        with replica.lock:
+            if not 0 < count <= self._room - self._count and not self._begin(data, count):
+                return None
+            stage, place = self._stage, self._count
+            assert stage is not None
+            if not (stage.add_record(data, place) if single else stage.add_batch(data, place)):
+                self._flush()
+                self._stage = None
+                return None
+            if version is not None:
+                self._versions[place] = version
+            if episode is not None:
+                self._episodes[place] = episode
+            self._count += count
+            replica.flush_stage = self._flush
+            replica.changes.notify()
+            return np.arange(self._first_id + place, self._first_id + self._count)
+
+    def _begin(self, data: Any, count: int) -> bool:
+        with self._session:
+            state = self._replica.state
+            sure = room.sure_room(state)
+            if not 0 < count <= min(sure, _MOST_RECORDS // 4):
+                return False
+            if self._stage is None or self._revision != state.revision:
+                self._stage, self._revision = self._learn(data), state.revision
+            if self._stage is None or count > self._stage.size // 4:
+                return False
+            self._first_id, self._room = state.next_id, min(sure, self._stage.size)
+            return True
+
+    def _learn(self, data: Any) -> _Stage | None:
+        """Check one write in full. All with the same layout then pass too."""
+        self._misses += 1
+        if self._misses > 4 and self._misses % 256:  # where layouts keep changing, trying is a waste
+            return None
+        record = data if type(data) is dict else None
+        if record is not None and not all(map(_is_plain, record.values())):
+            return None
+        batch = intake.to_batch(data, self._limits)
+        sizes = intake.measure(batch, self._limits)
+        cast = cast_fields(batch, self._replica.state.settings.fields)._columns
+        for path, column in batch._columns.items():
+            values = column.values
+            is_odd_flag = path[0] in intake.END_FLAGS and (
+                values[0:1].size != 1 or values.dtype.kind not in "biuf"
+            )
+            if column.kind == OBJECT or is_odd_flag or cast[path].layout() != column.layout():
+                return None
+        return _Stage(batch, sizes, record) if sizes[0] * _LEAST_RECORDS <= _STAGE_BYTES else None
+
+    def _flush(self) -> None:
+        stage, count = self._stage, self._count
+        self._replica.flush_stage, self._count, self._room = None, 0, 0
+        if stage is None or not count:
+            return
+        if count >= _LEAST_RECORDS:
+            self._misses = 0
+        batch = Batch._of(
+            {path: Column(c.kind, c.values[:count]) for path, c in stage.columns.items()}, count
+        )
+        if self._versions:
+            batch._meta["versions"] = np.array([self._versions.get(place, -1) for place in range(count)])
+        if self._episodes:
+            batch._meta["episodes"] = np.array([self._episodes.get(place) for place in range(count)], object)
+        self._versions, self._episodes = {}, {}
+        self._session.commit(
+            write_entry(batch, stage.sizes, self._replica.state.settings, None, False), batch
+        )
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the type alone, or for an array its dtype and shape, says how the value is stored."""
+    return type(value) in (np.ndarray, float, int, bool) or (
+        isinstance(value, np.generic) and value.dtype.kind in "biufc"
+    )

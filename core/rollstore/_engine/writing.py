@@ -6,18 +6,13 @@ import numpy as np
 
 from rollstore._engine.interface import Steps
 from rollstore._engine.session import Session
-from rollstore._engine.stage import Stage
 from rollstore._engine.waiting import Patience, logger
 from rollstore._errors import EndedError, FullError, RecordError, RollstoreError, WaitTimeoutError
 from rollstore._records import intake
 from rollstore._records.batch import Batch
-from rollstore._records.fields import cast_fields
-from rollstore._records.values import Limits
 from rollstore._settings import Settings
 from rollstore._state import entries, room, writes
 from rollstore._state.state import Outcome, Refusal
-
-_STAGED_RECORDS = 256
 
 
 def write_entry(
@@ -143,74 +138,3 @@ class Writing:
         else:
             kind, text = WaitTimeoutError, self._describe(entry, timeout)
         return kind(f"{text} Nothing was written.")
-
-
-class QuickWriting:
-    """Single records for a private buffer. Their ids are certain, so they can be stored at the next call."""
-
-    def __init__(self, session: Session, limits: Limits) -> None:
-        self._session, self._replica, self._limits = session, session.replica, limits
-        self._stage: Stage | None = None
-        self._sizes = np.zeros(1, np.int64)
-        self._revision = 0
-        self._ids = np.empty((0, 1), np.int64)
-        self._count = 0
-        self._misses = 0
-
-    def write(self, record: dict[str, Any], version: Any, episode: Any) -> np.ndarray | None:
-        if version is None:
-            version = -1
-        elif type(version) is not int or not 0 <= version < 2**53:
-            return None
-        if episode is not None and (type(episode) is not int or not 0 <= episode < 2**63):
-            return None
-        replica = self._replica
-        with replica.lock:
-            if (not self._count or self._count == len(self._ids)) and not self._begin(record):
-                return None
-            if not self._stage.add(record, version, episode):  # type: ignore[union-attr]
-                self._stage_failed()
-                return None
-            replica.flush_stage = self._flush
-            self._count += 1
-            replica.changes.notify()
-            return self._ids[self._count - 1]  # type: ignore[no-any-return]
-
-    def _stage_failed(self) -> None:
-        if self._count:
-            self._flush()
-        self._stage = None
-
-    def _begin(self, record: dict[str, Any]) -> bool:
-        with self._session:
-            state = self._replica.state
-            count = min(room.sure_room(state), _STAGED_RECORDS)
-            if count > 0 and (self._stage is None or self._revision != state.revision):
-                self._stage, self._revision = self._learn(record), state.revision
-            if count <= 0 or self._stage is None:
-                return False
-            self._ids = np.arange(state.next_id, state.next_id + count).reshape(-1, 1)
-            return True
-
-    def _learn(self, record: dict[str, Any]) -> Stage | None:
-        """Check one record in full. All with the same layout then pass too."""
-        self._misses += 1
-        stage = Stage.like(record) if self._misses < 8 or not self._misses % 64 else None
-        if stage is None:
-            return None
-        batch = intake.to_batch(record, self._limits)
-        self._sizes = intake.measure(batch, self._limits)
-        cast = cast_fields(batch, self._replica.state.settings.fields)._columns
-        flags = (record.get(name, False) for name in intake.END_FLAGS)
-        unchanged = all(cast[path].layout() == column.layout() for path, column in batch._columns.items())
-        return stage if unchanged and all(np.size(f) == 1 and not np.iscomplexobj(f) for f in flags) else None
-
-    def _flush(self) -> None:
-        assert self._stage is not None
-        if self._count > 1:
-            self._misses = 0
-        self._replica.flush_stage, self._count = None, 0
-        batch = self._stage.drain()
-        self._session.commit(
-            write_entry(batch, self._sizes, self._replica.state.settings, None, False), batch
-        )

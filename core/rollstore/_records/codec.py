@@ -46,8 +46,8 @@ def encode_parts(columns: Columns, length: int) -> list[Any]:
         return Ext(_ARRAY_EXT if type(value) is np.ndarray else _SCALAR_EXT, place)
 
     described = [
-        [path, kind, values.tolist() if kind == OBJECT else values]
-        for path, (kind, values) in columns.items()
+        [path, column.kind, column.values.tolist() if column.kind == OBJECT else column.values]
+        for path, column in columns.items()
     ]
     try:
         description = _encode((length, described), enc_hook=extension)

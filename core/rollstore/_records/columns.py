@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstore._errors import RecordError
@@ -27,7 +28,7 @@ _PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
 _NUMBERS = (int, float, complex, np.ndarray, np.generic)
 
 
-class Column(NamedTuple):
+class Column(msgspec.Struct, gc=False):
     kind: int
     values: np.ndarray
 

@@ -138,7 +138,7 @@ def _remove_spent(state: State, rows: np.ndarray) -> None:
 
 def prioritize(state: State, ticket: Ticket, entry: entries.Prioritize) -> Outcome:
     rows = state.records.table.find(entry.ids)
-    stored = rows != GONE
+    stored = rows != GONE if GONE in rows else slice(None)
     state.records.prioritize(rows[stored], entry.priorities[stored])
     return 0
 

@@ -4,8 +4,9 @@ A change only notes its rows. The next read that needs the tree scores them agai
 """
 
 from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
+import msgspec
 import numpy as np
 
 from rollstore._state.table import Rows, Table, count_of, listed
@@ -19,7 +20,7 @@ _REBUILD_BLOCK = 1 << 16
 T = TypeVar("T", bound=Tree)
 
 
-class Scoring(NamedTuple):
+class Scoring(msgspec.Struct):
     key: Hashable
     depends_on: int
     score: Callable[[np.ndarray], np.ndarray]
@@ -41,7 +42,8 @@ class Index(Generic[T]):
         tree.rebuild()
 
     def refresh(self, table: Table, scoring: Scoring) -> None:
-        rows = scoring.affected(np.concatenate([listed(rows) for rows in self.touched]), self.changes)
+        touched = [listed(rows) for rows in self.touched]
+        rows = scoring.affected(touched[0] if len(touched) == 1 else np.concatenate(touched), self.changes)
         self.tree.update(rows, scoring.score(rows))
         self.touched, self.changes, self.patience = [], 0, table.count + 1024
 

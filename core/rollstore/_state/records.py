@@ -95,7 +95,7 @@ class Records:
         return any(subscription.counts[LEASED] for subscription in self.subscriptions.values())
 
     def visible(self, rows: np.ndarray) -> np.ndarray:
-        alive: np.ndarray = self.table.alive[rows]
+        alive: np.ndarray = self.table.alive.take(rows)
         return alive if self.count == self.table.count else alive & (self.place[rows] != SHELVED)
 
     def with_status(self, rows: np.ndarray, *statuses: int) -> np.ndarray:

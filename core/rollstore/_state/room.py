@@ -1,7 +1,6 @@
 """Decides whether a write fits, and which records leave to make it fit."""
 
-from typing import NamedTuple
-
+import msgspec
 import numpy as np
 
 from rollstore._settings import Settings
@@ -13,7 +12,7 @@ from rollstore._state.table import NO_ROWS, Rows, count_of
 from rollstore._state.trees import MaxTree
 
 
-class Load(NamedTuple):
+class Load(msgspec.Struct):
     records: int
     bytes: int
     groups: int
@@ -97,7 +96,7 @@ def _victims(records: Records, order: str, needed: Load) -> tuple[np.ndarray, Lo
         freed[0, 1:] = np.bincount(owners, minlength=len(anchors))
         freed[1, 1:] = np.bincount(owners, records.size[rows], minlength=len(anchors))
         freed[2, 1:] = 1
-        left = np.array(needed)[:, None] - freed.cumsum(axis=1)
+        left = np.array([[needed.records], [needed.bytes], [needed.groups]]) - freed.cumsum(axis=1)
         enough = (left <= 0).all(axis=0)
         if enough[-1]:
             return rows[owners < enough.argmax()], None
@@ -107,7 +106,7 @@ def _victims(records: Records, order: str, needed: Load) -> tuple[np.ndarray, Lo
 
 
 def sure_room(state: State) -> int:
-    """How many single records without metadata would be stored at once, just as one write of them would."""
+    """How many records without groups would be stored at once, the same in one write as in several."""
     records, settings = state.records, state.settings
     if state.parked or state.stream.status == "ended" or settings.required_fields:
         return 0

@@ -1,8 +1,8 @@
 """The units that a read or an eviction may pick. Each unit is known by its first row, its anchor."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollstore._state.indexes import PRESENCE, STATUS, USES, Scoring, T
@@ -22,7 +22,7 @@ from rollstore._state.trees import MaxTree, SumTree
 Mask = Callable[[np.ndarray], np.ndarray]
 
 
-class Filter(NamedTuple):
+class Filter(msgspec.Struct):
     """A group or episode is eligible if some member is wanted and none vetoes it."""
 
     key: Hashable

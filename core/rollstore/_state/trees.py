@@ -5,7 +5,10 @@ import numpy as np
 _BITS = 4
 _WIDTH = 1 << _BITS
 _MAX_TOP = 4096
+_BLOCK = 256
 _LANES = np.arange(_WIDTH)
+_ONES = np.ones(_WIDTH)
+_LANES_BEFORE = np.tri(_WIDTH, k=-1)
 
 
 class Tree:
@@ -41,7 +44,7 @@ class SumTree(Tree):
     _running: np.ndarray | None = None
 
     def _reduce(self, children: np.ndarray) -> np.ndarray:
-        return np.einsum("ij->i", children)  # type: ignore[no-any-return]
+        return children.dot(_ONES)  # type: ignore[no-any-return]
 
     def rebuild(self) -> None:
         super().rebuild()
@@ -63,19 +66,63 @@ class SumTree(Tree):
     def locate(self, masses: np.ndarray) -> np.ndarray:
         """The leaf at each point of the total mass. Never an empty leaf, even at the very top."""
         running = self._running_top()
-        masses = np.minimum(masses, np.nextafter(running[-1], 0))
-        nodes = running.searchsorted(masses, side="right") - 1
+        nodes = running[1:-1].searchsorted(masses, side="right")
         masses = masses - running[nodes]
         each = np.arange(len(nodes))
         for level in self.levels[-2::-1]:
-            # Lanes run along the first axis, where NumPy's running sum works on whole rows at once.
-            sums = np.zeros((_WIDTH + 1, len(nodes)))
-            np.add.accumulate(level.reshape(-1, _WIDTH).take(nodes, axis=0).T, axis=0, out=sums[1:])
-            masses = np.minimum(masses, np.nextafter(sums[-1], 0))
-            lanes = (sums[1:] <= masses).sum(axis=0, dtype=np.uint8)
-            masses -= sums[lanes, each]
+            # As a matrix product, the running sums take half the time of `cumsum`.
+            before = _LANES_BEFORE.dot(level.reshape(-1, _WIDTH).take(nodes, axis=0).T)
+            lanes = np.add.reduce((before[1:] <= masses).view(np.uint8), axis=0, dtype=np.uint8)
+            masses -= before[lanes, each]
             nodes = (nodes << _BITS) + lanes
-        return nodes  # type: ignore[no-any-return]
+        empty = self.leaves.take(nodes) == 0
+        if empty.any():  # rounding carried a point just past the last filled leaf of a node
+            filled = np.flatnonzero(self.leaves)
+            nodes[empty] = filled[np.maximum(filled.searchsorted(nodes[empty]) - 1, 0)]
+        return nodes
+
+
+class MassTree(SumTree):
+    """Also knows its lightest leaf, which it looks for again only after that leaf has changed."""
+
+    NEGLIGIBLE = 1e-290
+    """Leaves of this mass or less do not count as the lightest."""
+
+    def rebuild(self) -> None:
+        super().rebuild()
+        blocks = -(-len(self.leaves) // _BLOCK)
+        self._block_least = np.zeros(blocks)
+        self._changed = np.ones(blocks, bool)
+        self._least, self._least_row = np.nan, np.intp(0)
+
+    def update(self, rows: np.ndarray, values: np.ndarray) -> None:
+        super().update(rows, values)
+        self._changed[rows // _BLOCK] = True
+        if len(rows):
+            counted = self._counted(values)
+            place = counted.argmin()
+            if counted[place] <= self._least:
+                self._least, self._least_row = counted[place], rows[place]
+
+    def _counted(self, masses: np.ndarray) -> np.ndarray:
+        return np.where(masses > self.NEGLIGIBLE, masses, np.inf)
+
+    def _blocks(self, blocks: np.ndarray) -> np.ndarray:
+        return self._counted(self.leaves.take(blocks[:, None] * _BLOCK + np.arange(_BLOCK), mode="clip"))
+
+    @property
+    def least(self) -> float:
+        if self.leaves[self._least_row] != self._least:
+            changed = np.flatnonzero(self._changed)
+            for start in range(0, len(changed), _BLOCK):
+                some = changed[start : start + _BLOCK]
+                self._block_least[some] = self._blocks(some).min(axis=1)
+            self._changed[changed] = False
+            # The newest among equals, as it is the last to be evicted.
+            block = len(self._block_least) - 1 - self._block_least[::-1].argmin()
+            self._least = self._block_least[block]
+            self._least_row = block * _BLOCK + self._blocks(np.array([block])).argmin()
+        return float(self._least)
 
 
 class MaxTree(Tree):

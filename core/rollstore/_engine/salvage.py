@@ -1,0 +1,121 @@
+"""Saves what is intact in a damaged buffer as a snapshot.
+
+Past damage in the log, replay could acknowledge the wrong records, since a lease names no ids. So only the
+writes count from there on: a record may come back that had left, but none that is intact stays behind.
+"""
+
+import contextlib
+import re
+import time
+from collections.abc import Container, Iterator
+
+import msgspec
+import numpy as np
+
+from rollstore._engine import snapshots
+from rollstore._engine.loader import Loader, MissingChunk
+from rollstore._engine.reading import Reading
+from rollstore._engine.replica import Replica
+from rollstore._engine.session import Session
+from rollstore._engine.verification import History, Reader, damaged_chunks
+from rollstore._errors import BackendError, CorruptionError
+from rollstore._records import intake
+from rollstore._records.batch import Batch
+from rollstore._records.chunk import Chunk
+from rollstore._records.values import Limits
+from rollstore._state import handles, writes
+from rollstore._state.entries import Header, Write, chunk_keys
+from rollstore._state.state import Outcome, Refusal, State, Ticket
+
+_KEY = re.compile(r"([0-9a-f]{16})-(\d{1,18})-(\d{1,9})")
+_NO_LIMITS = Limits(record_bytes=2**62, fields=2**31)
+
+
+def salvage(reader: Reader, history: History, path: str) -> tuple[int, int]:
+    """Returns how many records the snapshot holds, and how many of them have lost their metadata."""
+    state, bare = history.state, range(0)
+    if not history.whole:
+        bare = _add_later_writes(reader, history)
+    for _, _, ids in list(damaged_chunks(reader, state)):
+        state.records.remove(state.records.table.find(ids))
+    state.revision = state.revision or 1
+    session = Session(_Frozen(reader, state), heartbeats=False)
+    snapshots.save(session, Reading(session, None), path)
+    return state.records.table.count, len(state.records.table.find_living(np.array(bare, np.int64)))
+
+
+def _add_later_writes(reader: Reader, history: History) -> range:
+    """Returns the ids of the records that were found without a log entry."""
+    state, settings = history.state, history.state.settings
+    later = {
+        Ticket(header.handle, header.number): header.entry
+        for header in history.later
+        if isinstance(header.entry, Write) and not _was_applied(state, header)
+    }
+    parked, state.parked = state.parked, {}
+    known = {*state.chunks.keys(state.chunks.table.living()), *state.chunks.freed}
+    known.update(key for ticket, e in (parked | later).items() for key in chunk_keys(*ticket, len(e.chunks)))
+    unbounded = dict.fromkeys(["capacity", "max_bytes", "max_groups", "samples_per_insert"])
+    state.settings, state.stream.status = msgspec.structs.replace(settings, **unbounded), "open"
+    for ticket, entry in parked.items():
+        _store(state, ticket, entry)
+    first_bare = state.next_id
+    for ticket, index, batch in _unknown_chunks(reader, known):
+        entry = Write(len(batch), intake.measure(batch, _NO_LIMITS), may_wait=False)
+        state.chunks.add(*ticket, [state.next_id], [len(batch)])
+        state.chunks.table.columns["index"].array()[state.chunks.table.end - 1] = index
+        _store(state, ticket, entry)
+    bare = range(first_bare, state.next_id)
+    for ticket, entry in later.items():
+        _store(state, ticket, entry)
+    state.settings = settings
+    return bare
+
+
+def _was_applied(state: State, header: Header) -> bool:
+    return header.handle in state.handles and header.number <= state.handles[header.handle].number
+
+
+def _store(state: State, ticket: Ticket, entry: Write) -> None:
+    if ticket.handle not in state.handles:
+        handles.register(state, ticket.handle)
+    # An earlier write with its key may have been refused, and an open group with its key may have timed out.
+    entry = msgspec.structs.replace(entry, key=None)
+    if writes.write(state, ticket, entry) is Refusal.GROUP_SIZE:
+        writes.write(state, ticket, msgspec.structs.replace(entry, group_sizes=None))
+
+
+def _unknown_chunks(reader: Reader, known: Container[str]) -> Iterator[tuple[Ticket, int, Batch]]:
+    """The intact records in the storage that no entry names, in the order in which each handle wrote them."""
+    places = {}
+    with contextlib.suppress(CorruptionError):
+        for key in reader.storage.call(reader.backend.chunk_keys):
+            if key not in known and (match := _KEY.fullmatch(str(key))):
+                places[key] = (Ticket(int(match[1], 16), int(match[2])), int(match[3]))
+    keys = sorted(places, key=places.__getitem__)
+    for key, chunk in zip(keys, reader.chunks(keys), strict=True):
+        if isinstance(chunk, Chunk) and isinstance(chunk._content, Batch) and len(chunk._content):
+            yield *places[key], chunk._content
+
+
+class _Frozen(Replica):
+    """A state that follows no log, with its payloads in the storage."""
+
+    does_io = True
+
+    def __init__(self, reader: Reader, state: State) -> None:
+        super().__init__(reader.backend, time.monotonic)
+        self.adopt(state)
+        self._loader = Loader(reader.backend, reader.storage, self.pools, cache_bytes=0)
+
+    def sync(self) -> None:
+        pass
+
+    def commit(self, header: Header, batch: Batch | None = None) -> Outcome:
+        raise NotImplementedError("saving a snapshot appends nothing")
+
+    def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
+        try:
+            return self._loader.payloads(self.state, rows, cache, only)
+        except MissingChunk:
+            raise BackendError("the buffer changed during the salvage: stop what uses it first") from None

@@ -1,56 +1,59 @@
-"""What the SQL backends share: three tables, and the statements on them.
+"""What the SQL backends share: the tables, and the statements on them.
 
-SQLAlchemy builds the engine, the schema and each dialect's SQL. The statements then run on the driver's
-own cursor, since going through `Connection.execute` would double the cost of an append.
+SQLAlchemy writes the schema and the SQL for each dialect. The statements then run on the driver's own
+cursor, since going through `Connection.execute` would double the cost of an append.
 """
 
 import contextlib
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
 
-from rollstore import Backend, Chunk
+from rollstore import Backend, Chunk, ConfigError
 
-_KEYS_PER_SELECT = 32
+SCHEMA_VERSION = 1
 _BYTES = sa.LargeBinary(2**32 - 1)  # the length makes MySQL choose LONGBLOB; others ignore it
+_KEYS_PER_STATEMENT = 32
+Row = Mapping[str, Any]
 
-metadata = sa.MetaData()
+
+def table(name: str, *columns: sa.Column[Any]) -> sa.Table:
+    return sa.Table(f"rollstore_{name}", sa.MetaData(), *columns, mysql_engine="InnoDB")
+
+
+def key_column(name: str) -> sa.Column[Any]:
+    return sa.Column(name, sa.BigInteger, primary_key=True, autoincrement=False)
+
+
+def value_column(name: str, kind: Any = _BYTES) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False)
+
+
+schema = table("schema", key_column("version"))
 # Rows name their buffer by a hash, so that any name is safe under every collation.
-buffers = sa.Table(
-    "rollstore_buffers",
-    metadata,
-    sa.Column("buffer", sa.BigInteger, primary_key=True, autoincrement=False),
-    sa.Column("name", _BYTES, nullable=False),
-)
-log = sa.Table(
-    "rollstore_log",
-    metadata,
-    sa.Column("buffer", sa.BigInteger, primary_key=True, autoincrement=False),
-    sa.Column("position", sa.BigInteger, primary_key=True, autoincrement=False),
-    sa.Column("header", _BYTES, nullable=False),
-    sqlite_with_rowid=False,
-)
-chunks = sa.Table(
-    "rollstore_chunks",
-    metadata,
-    sa.Column("buffer", sa.BigInteger, primary_key=True, autoincrement=False),
-    sa.Column("chunk", sa.String(64), primary_key=True),
-    sa.Column("data", _BYTES, nullable=False),
+buffers = table("buffers", key_column("buffer"), value_column("name"))
+log = table("log", key_column("buffer"), key_column("position"), value_column("header"))
+log.dialect_options["sqlite"]["with_rowid"] = False
+chunks = table(
+    "chunks", key_column("buffer"), sa.Column("chunk", sa.String(64), primary_key=True), value_column("data")
 )
 
 
-def _mine(table: sa.Table) -> sa.ColumnElement[bool]:
-    return table.c.buffer == sa.bindparam("buffer")
+def _mine(rows: sa.Table) -> sa.ColumnElement[bool]:
+    return rows.c.buffer == sa.bindparam("buffer")
+
+
+def _among_keys(count: int) -> sa.ColumnElement[bool]:
+    return _mine(chunks) & chunks.c.chunk.in_([sa.bindparam(f"k{index}") for index in range(count)])
 
 
 _STATEMENTS: dict[str, Any] = {
+    "version": sa.select(sa.func.max(schema.c.version)),
     "names": sa.select(buffers.c.name),
-    "find_buffer": sa.select(buffers.c.name).where(_mine(buffers)),
-    "lock_buffer": sa.select(buffers.c.name).where(_mine(buffers)).with_for_update(),
     "add_buffer": buffers.insert(),
     "newest": sa.select(sa.func.max(log.c.position)).where(_mine(log)),
     "add_header": log.insert(),
@@ -59,140 +62,188 @@ _STATEMENTS: dict[str, Any] = {
     .order_by(log.c.position)
     .limit(sa.bindparam("most")),
     "trim": log.delete().where(_mine(log), log.c.position < sa.bindparam("before")),
-    # A retry brings the same chunks again.
-    "add_chunk": chunks.insert()
-    .prefix_with("OR IGNORE", dialect="sqlite")
-    .prefix_with("IGNORE", dialect="mysql"),
-    "load_one": sa.select(chunks.c.chunk, chunks.c.data).where(
-        _mine(chunks), chunks.c.chunk == sa.bindparam("k0")
-    ),
-    "load_many": sa.select(chunks.c.chunk, chunks.c.data).where(
-        _mine(chunks), chunks.c.chunk.in_([sa.bindparam(f"k{index}") for index in range(_KEYS_PER_SELECT)])
-    ),
-    "drop": chunks.delete().where(_mine(chunks), chunks.c.chunk == sa.bindparam("key")),
-    **{f"clear_{table.name}": table.delete().where(_mine(table)) for table in metadata.sorted_tables},
+    **{f"clear_{each.name}": each.delete().where(_mine(each)) for each in (buffers, log, chunks)},
+}
+_STATEMENTS_ON_KEYS: dict[str, Any] = {
+    "load": sa.select(chunks.c.chunk, chunks.c.data),
+    "drop": chunks.delete(),
 }
 
 
 class _Statement:
-    def __init__(self, statement: Any, dialect: sa.Dialect, buffer: int) -> None:
+    def __init__(self, statement: Any, dialect: sa.Dialect) -> None:
         compiled = statement.compile(dialect=dialect)
         self.sql = str(compiled)
         self._order = compiled.positiontup
-        self._fixed = {name: bind.value for bind, name in compiled.bind_names.items()} | {"buffer": buffer}
+        self._defaults = {name: bind.value for bind, name in compiled.bind_names.items()}
 
-    def parameters(self, values: Mapping[str, Any]) -> Any:
-        merged = {**self._fixed, **values}
+    def parameters(self, values: Row) -> Any:
+        merged = {**self._defaults, **values}
         return merged if self._order is None else [merged[name] for name in self._order]
 
 
+_compiled: dict[tuple[type, str, int], _Statement] = {}
+
+
 class SqlBackend(Backend):
-    """A subclass says how to connect and how to make a transaction the only one that appends."""
+    """A subclass says how to connect, and how to make a transaction the only one that appends."""
 
     durable = True
 
-    def __init__(self, path: str, name: str, engine: sa.Engine) -> None:
+    _dialect: ClassVar[sa.Dialect]
+    _tables: ClassVar[Sequence[sa.Table]]
+    _own_statements: ClassVar[Mapping[str, Any]]
+    """They add to the shared ones or replace them. "add_chunk" must pass over a key that is there."""
+
+    def __init__(self, path: str, name: str, *, create: bool) -> None:
         super().__init__(path, name)
-        self._engine = engine
         self._buffer = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big", signed=True)
-        self._statements: dict[str, _Statement] = {}
         self._connection: Any = None
-        self._has_tables = False
+        self._found_tables = False
+        try:
+            if not self._has_tables() and create:
+                self._set_up()
+                self._has_tables()
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self) -> Any:
+        """A DB-API connection in autocommit mode, for the `_cursor` below."""
+        raise NotImplementedError
 
     @abstractmethod
-    def _writing(self) -> contextlib.AbstractContextManager[Any]:
-        """A cursor in a transaction that commits on success. No other may append to this buffer meanwhile."""
+    def _stored_version(self, cursor: Any) -> int | None:
+        """None before `_set_up`. Changes nothing, and raises a ConfigError for another program's data."""
+
+    @abstractmethod
+    def _set_up(self) -> None:
+        """Create the tables, while other handles may be doing the same."""
 
     @contextlib.contextmanager
     def _cursor(self) -> Iterator[Any]:
-        """A cursor in autocommit mode. After a failure the next call gets a new connection."""
+        """After a failure the next call gets a new connection, which also ends any transaction."""
         if self._connection is None:
-            self._connection = self._engine.raw_connection()
+            self._connection = self._connect()
         try:
-            yield self._connection.driver_connection.cursor()
+            yield self._connection.cursor()
         except BaseException:
             self._disconnect()
             raise
 
+    def _writing(self) -> contextlib.AbstractContextManager[Any]:
+        """A cursor for changes. The `append` below needs it to be in a transaction that excludes others."""
+        return self._cursor()
+
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None:
-            connection.invalidate()
+            with contextlib.suppress(Exception):  # it may be broken already
+                connection.close()
 
-    def _statement(self, name: str) -> _Statement:
-        if name not in self._statements:
-            self._statements[name] = _Statement(_STATEMENTS[name], self._engine.dialect, self._buffer)
-        return self._statements[name]
+    def _has_tables(self) -> bool:
+        if not self._found_tables:
+            with self._cursor() as cursor:
+                version = self._stored_version(cursor)
+            if version is not None and version > SCHEMA_VERSION:
+                raise ConfigError(f"the database has schema version {version}: upgrade Rollstore to open it")
+            self._found_tables = version is not None
+        return self._found_tables
 
-    def _run(self, cursor: Any, statement_name: str, /, **values: Any) -> Any:
-        statement = self._statement(statement_name)
+    def _version_in_table(self, cursor: Any, table_names: Sequence[str]) -> int | None:
+        if schema.name in table_names:
+            version: int | None = self._run(cursor, "version").fetchall()[0][0]
+            return version
+        if table_names:
+            raise ConfigError(f"the database has the table {min(table_names)}, which is not Rollstore's")
+        return None
+
+    def _create_tables(self, cursor: Any) -> None:
+        for each in self._tables:
+            cursor.execute(str(CreateTable(each, if_not_exists=True).compile(dialect=self._dialect)))
+
+    def _statement(self, name: str, key_count: int = 0) -> _Statement:
+        found = _compiled.get((type(self), name, key_count))
+        if found is None:
+            statement = {**_STATEMENTS, **_STATEMENTS_ON_KEYS, **self._own_statements}[name]
+            if key_count:
+                statement = statement.where(_among_keys(key_count))
+            found = _compiled[type(self), name, key_count] = _Statement(statement, self._dialect)
+        return found
+
+    def _run(self, cursor: Any, statement_name: str, key_count: int = 0, /, **values: Any) -> Any:
+        statement = self._statement(statement_name, key_count)
+        values["buffer"] = self._buffer
         cursor.execute(statement.sql, statement.parameters(values))
         return cursor
 
-    def _run_many(self, cursor: Any, statement_name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    def _run_on_keys(self, cursor: Any, statement_name: str, keys: Sequence[str]) -> Iterator[Any]:
+        """Yields the cursor after each run."""
+        for start in range(0, len(keys), _KEYS_PER_STATEMENT):
+            some = {f"k{index}": key for index, key in enumerate(keys[start : start + _KEYS_PER_STATEMENT])}
+            yield self._run(cursor, statement_name, len(some), **some)
+
+    def _rows(self, chunks: Mapping[str, Chunk]) -> list[Row]:
+        return [
+            {"buffer": self._buffer, "chunk": key, "data": chunk.to_bytes(key)}
+            for key, chunk in chunks.items()
+        ]
+
+    def _add_chunks(self, cursor: Any, rows: Sequence[Row]) -> None:
         if rows:
-            statement = self._statement(statement_name)
+            statement = self._statement("add_chunk")
             cursor.executemany(statement.sql, [statement.parameters(row) for row in rows])
 
-    def _create_tables(self, cursor: Any) -> None:
-        for table in metadata.sorted_tables:
-            cursor.execute(str(CreateTable(table, if_not_exists=True).compile(dialect=self._engine.dialect)))
-
-    def _register(self, cursor: Any) -> None:
-        if not self._run(cursor, "find_buffer").fetchall():
-            self._run(cursor, "add_buffer", name=self.name.encode())
-
-    def _append(self, cursor: Any, header: bytes, rows: Sequence[Mapping[str, Any]]) -> int:
-        position = int(self._run(cursor, "newest").fetchall()[0][0] or 0) + 1
-        if position == 1:
-            self._register(cursor)
-        self._run_many(cursor, "add_chunk", rows)
-        self._run(cursor, "add_header", position=position, header=header)
-        return position
+    def _newest(self, cursor: Any) -> int:
+        return int(self._run(cursor, "newest").fetchall()[0][0] or 0)
 
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
-        rows = [{"chunk": key, "data": chunk.to_bytes(key)} for key, chunk in chunks.items()]
+        rows = self._rows(chunks)
         with self._writing() as cursor:
-            return self._append(cursor, header, rows)
+            position = self._newest(cursor) + 1
+            if position == 1:
+                self._run(cursor, "add_buffer", name=self.name.encode())
+            self._add_chunks(cursor, rows)
+            self._run(cursor, "add_header", position=position, header=header)
+        return position
 
     def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        if not self._has_tables:
+        if not self._has_tables():
             return []
         with self._cursor() as cursor:
-            return self._run(cursor, "headers", start=start, most=limit).fetchall()  # type: ignore[no-any-return]
+            return list(self._run(cursor, "headers", start=start, most=limit).fetchall())
 
     def load(self, keys: Sequence[str]) -> list[Chunk | None]:
-        found: dict[str, bytes] = {}
-        with self._cursor() as cursor:
-            for start in range(0, len(keys), _KEYS_PER_SELECT):
-                some = keys[start : start + _KEYS_PER_SELECT]
-                values = {f"k{index}": key for index, key in enumerate(some)}
-                found.update(
-                    self._run(cursor, "load_one" if len(some) == 1 else "load_many", **values).fetchall()
-                )
-        return [Chunk.from_bytes(key, found[key]) if key in found else None for key in keys]
+        parts: dict[str, list[bytes]] = {}  # MySQL keeps a large chunk in several rows
+        if self._has_tables():
+            with self._cursor() as cursor:
+                for result in self._run_on_keys(cursor, "load", list(dict.fromkeys(keys))):
+                    for key, data in result.fetchall():
+                        parts.setdefault(key, []).append(data)
+        return [Chunk.from_bytes(key, b"".join(parts[key])) if key in parts else None for key in keys]
 
     def trim(self, position: int) -> None:
         with self._writing() as cursor:
-            newest = self._run(cursor, "newest").fetchall()[0][0] or 0
-            self._run(cursor, "trim", before=min(position, newest))
+            self._run(cursor, "trim", before=min(position, self._newest(cursor)))
 
     def drop(self, keys: Sequence[str]) -> None:
         with self._writing() as cursor:
-            self._run_many(cursor, "drop", [{"key": key} for key in keys])
+            list(self._run_on_keys(cursor, "drop", keys))
 
     def names(self) -> list[str]:
-        if not self._has_tables:
+        if not self._has_tables():
             return []
         with self._cursor() as cursor:
-            return [bytes(name).decode() for (name,) in self._run(cursor, "names").fetchall()]
+            return [name.decode() for (name,) in self._run(cursor, "names").fetchall()]
+
+    def _clear(self, cursor: Any) -> None:
+        for each in (buffers, log, chunks):
+            self._run(cursor, f"clear_{each.name}")
 
     def destroy(self) -> None:
-        if self._has_tables:
+        if self._has_tables():
             with self._writing() as cursor:
-                for table in metadata.sorted_tables:
-                    self._run(cursor, f"clear_{table.name}")
+                self._clear(cursor)
 
     def close(self) -> None:
         self._disconnect()
-        self._engine.dispose()

@@ -8,23 +8,30 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
+from urllib.parse import quote
 
-import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
 
 from rollstore import BackendError, ConfigError, CorruptionError
-from rollstore_backends._sql import SqlBackend
+from rollstore_backends import _sql
+from rollstore_backends._options import database_file, seconds
+
+__all__ = ["SQLiteBackend"]
 
 _APPLICATION_ID = int.from_bytes(b"Roll", "big")
-_SCHEMA_VERSION = 1
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-class SQLiteBackend(SqlBackend):
+class SQLiteBackend(_sql.SqlBackend):
     """Options: `synchronous` ("normal" survives a killed process, "full" also a power cut) and
     `lock_timeout`, the seconds to wait for another process's transaction."""
 
     sharing = "host"
+
+    _dialect = sqlite.dialect()
+    _tables = (_sql.buffers, _sql.log, _sql.chunks)
+    _own_statements: ClassVar = {"add_chunk": _sql.chunks.insert().prefix_with("OR IGNORE")}
 
     def __init__(
         self,
@@ -37,33 +44,29 @@ class SQLiteBackend(SqlBackend):
     ) -> None:
         if str(synchronous).lower() not in ("normal", "full"):
             raise ConfigError(f"the option synchronous must be 'normal' or 'full', got {synchronous!r}")
-        if path.removeprefix("sqlite://").strip("/") in ("", ":memory:"):
-            raise ConfigError(
-                "SQLite needs a file, as in sqlite:///replay.db; for a buffer in memory use queue://"
-            )
-        self._file = self.file_path(path)
-        self._synchronous, self._lock_timeout = synchronous, float(lock_timeout)
+        self._synchronous, self._lock_timeout = synchronous, seconds("lock_timeout", lock_timeout)
+        self._file = database_file(path, "sqlite:///replay.db", create)
         self._lock_file: int | None = None
+        self._connection = None
         self._in_use = threading.RLock()
-        engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
-        super().__init__(f"sqlite:///{self._file}", name, engine)
-        if os.path.isdir(self._file):
-            raise ConfigError(f"{self._file} is a folder, not a Rollstore database")
-        if not create and not os.path.exists(self._file):
-            raise ConfigError(f"there is no file {self._file}")
-        os.makedirs(os.path.dirname(self._file), exist_ok=True)
-        _open_backends.add(self)
-        try:
-            self._has_tables = self._is_rollstore_file()
-            if create and not self._has_tables:
-                self._set_up()
-        except BaseException:
-            self._disconnect()
-            raise
+        # Closing a writable connection would merge a log that another program has left into its file.
+        has_log = os.path.exists(self._file) and os.path.exists(f"{self._file}-wal")
+        self._mode = "ro" if has_log else "rwc" if create else "rw"
+        with _registry_lock:
+            _open_backends.add(self)
+        super().__init__(f"sqlite:///{self._file}", name, create=create)
+        self._reopen_as("rw")  # a file that is deleted later must not come back empty
+
+    def _reopen_as(self, mode: str) -> None:
+        with self._in_use:
+            if self._mode == "ro":
+                self._disconnect()
+            self._mode = mode
 
     def _connect(self) -> sqlite3.Connection:
+        uri = f"file:{quote(os.fsencode(self._file))}?mode={self._mode}"
         connection = sqlite3.connect(
-            self._file, self._lock_timeout, isolation_level=None, check_same_thread=False
+            uri, self._lock_timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.execute(f"PRAGMA synchronous = {self._synchronous}")
@@ -74,31 +77,27 @@ class SQLiteBackend(SqlBackend):
             raise
         return connection
 
-    def _is_rollstore_file(self) -> bool:
-        """False for an empty database. Changes nothing."""
+    def _stored_version(self, cursor: Any) -> int | None:
         query = (
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         )
-        with self._cursor() as cursor:
-            application, version, tables = cursor.execute(query).fetchall()[0]
+        application, version, tables = cursor.execute(query).fetchall()[0]
         if application != _APPLICATION_ID and (application or tables):
             raise ConfigError(f"{self._file} is another program's database, not Rollstore's")
-        if version > _SCHEMA_VERSION:
-            raise ConfigError(f"{self._file} has schema version {version}: upgrade Rollstore to open it")
-        return bool(tables)
+        return int(version) if tables else None
 
     def _set_up(self) -> None:
+        self._reopen_as("rwc")
         with self._in_use, self._file_lock(), self._cursor() as cursor:
-            if not self._is_rollstore_file():
+            if self._stored_version(cursor) is None:
                 cursor.execute("PRAGMA auto_vacuum = INCREMENTAL")  # ignored once the file is in WAL mode
                 self._switch_to_wal(cursor)
                 cursor.execute("BEGIN IMMEDIATE")
                 self._create_tables(cursor)
                 cursor.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                cursor.execute(f"PRAGMA user_version = {_SCHEMA_VERSION}")
+                cursor.execute(f"PRAGMA user_version = {_sql.SCHEMA_VERSION}")
                 cursor.execute("COMMIT")
-        self._has_tables = True
 
     def _switch_to_wal(self, cursor: Any) -> None:
         # The switch ignores the busy timeout, and another process may be looking at the new file.
@@ -119,7 +118,7 @@ class SQLiteBackend(SqlBackend):
                 yield cursor
         except sqlite3.DatabaseError as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-            if code == sqlite3.SQLITE_NOTADB and not self._has_tables:
+            if code == sqlite3.SQLITE_NOTADB and not self._found_tables:
                 raise ConfigError(f"{self._file} is not a Rollstore database") from error
             if code in _DAMAGE:
                 raise CorruptionError(f"{self._file} is damaged: {error}") from error
@@ -161,45 +160,42 @@ class SQLiteBackend(SqlBackend):
     def trim(self, position: int) -> None:
         super().trim(position)
         with self._in_use, self._file_lock(), self._cursor() as cursor:
-            free, total = cursor.execute("SELECT * FROM pragma_freelist_count, pragma_page_count").fetchall()[
-                0
-            ]
+            [(free, total)] = cursor.execute("SELECT * FROM pragma_freelist_count, pragma_page_count")
             if free > total // 2:  # fewer free pages will soon be used again
                 cursor.executescript("PRAGMA incremental_vacuum")  # `execute` would free just one
 
-    def _let_go(self) -> None:
-        # Closing the last connection checkpoints under SQLite's exclusive lock, so it needs no other.
-        self._disconnect()
-        if self._lock_file is not None:
-            os.close(self._lock_file)
-            self._lock_file = None
-
     def close(self) -> None:
+        # Closing the last connection checkpoints under SQLite's exclusive lock, so it needs no other.
         with self._in_use:
-            self._let_go()
-            super().close()
+            self._disconnect()
+            if self._lock_file is not None:
+                os.close(self._lock_file)
+                self._lock_file = None
 
     def __del__(self) -> None:
-        if getattr(self, "_lock_file", None) is not None:
-            self._let_go()
+        if hasattr(self, "_in_use"):
+            self.close()
 
 
 # A connection must not cross a fork: the child would believe that it holds the parent's file locks, and
 # the parent could then delete the write-ahead log under it. So close them all, to reconnect on demand.
 _open_backends: "weakref.WeakSet[SQLiteBackend]" = weakref.WeakSet()
-_forking = threading.local()
+_registry_lock = threading.Lock()
+_held_for_fork: list[SQLiteBackend] = []
 
 
 def _before_fork() -> None:
-    _forking.held = sorted(_open_backends, key=id)
-    for backend in _forking.held:
+    _registry_lock.acquire()
+    for backend in _open_backends:
         backend._in_use.acquire()
-        backend._let_go()
+        _held_for_fork.append(backend)
+        backend.close()
 
 
 def _after_fork() -> None:
-    while _forking.held:
-        _forking.held.pop()._in_use.release()
+    while _held_for_fork:
+        _held_for_fork.pop()._in_use.release()
+    _registry_lock.release()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

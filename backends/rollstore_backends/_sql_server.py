@@ -1,0 +1,56 @@
+"""What PostgreSQL and MySQL share.
+
+An append counts up its buffer's row, and the lock on that row puts commits in the order of their positions.
+Each backend takes the lock and commits in one request, so that a client that stalls cannot hold up the rest.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import sqlalchemy as sa
+
+from rollstore_backends._options import seconds
+from rollstore_backends._sql import SqlBackend, key_column, table, value_column
+
+_DESTROY_SECONDS = 600.0
+
+counted_buffers = table(
+    "buffers", key_column("buffer"), value_column("name"), value_column("newest", sa.BigInteger)
+)
+
+
+class SqlServerBackend(SqlBackend):
+    sharing = "network"
+
+    _current_schema: ClassVar[str]
+
+    def __init__(
+        self, path: str, name: str, *, create: bool, timeout: float, connect_args: Mapping[str, Any] | None
+    ) -> None:
+        self._timeout = seconds("timeout", timeout)
+        self._connect_args = dict(connect_args or {})
+        super().__init__(path, name, create=create)
+
+    def _stored_version(self, cursor: Any) -> int | None:
+        # The database may hold anything else, as long as these names are free or ours.
+        wanted = ", ".join(f"'{each.name}'" for each in self._tables)
+        cursor.execute(
+            "SELECT table_name FROM information_schema.tables "
+            f"WHERE table_schema = {self._current_schema} AND table_name IN ({wanted})"
+        )
+        return self._version_in_table(cursor, [name for (name,) in cursor.fetchall()])
+
+    def destroy(self) -> None:
+        if not self._has_tables():
+            return
+        # The server is silent for as long as it deletes, so this needs a connection with more patience.
+        usual, self._timeout = self._timeout, max(self._timeout, _DESTROY_SECONDS)
+        self._disconnect()
+        try:
+            with self._cursor() as cursor:
+                cursor.execute("BEGIN")
+                self._clear(cursor)
+                cursor.execute("COMMIT")
+        finally:
+            self._timeout = usual
+            self._disconnect()

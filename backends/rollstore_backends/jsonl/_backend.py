@@ -1,0 +1,276 @@
+"""The backend contract, on a journal and a file of lines."""
+
+import os
+import secrets
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rollstore import Backend, Chunk, ConfigError, CorruptionError
+from rollstore.plugins import require
+from rollstore_backends.jsonl import _foreign, _lines
+from rollstore_backends.jsonl._journal import FIRST, LABEL, Files, Journal, Removed
+from rollstore_backends.jsonl._labels import new_label, read_label, slot_for
+from rollstore_backends.jsonl._ledger import Drop, Lines, Offer, Span, Trim
+from rollstore_backends.jsonl._local import LocalFiles
+from rollstore_backends.jsonl._objects import ObjectFiles
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+# With the client's own retries on top of the engine's, a server that is down takes a minute to report.
+_S3_CLIENT = {"connect_timeout": 3, "retries": {"max_attempts": 1}}
+
+
+class JsonlBackend(Backend):
+    """One record a line, with the bookkeeping in a folder beside the file.
+
+    Options: `storage_options` for fsspec; `max_line_bytes`, the longest line of other software to read;
+    and for local files `fsync`, to survive a power cut, and `lock_timeout` in seconds.
+    """
+
+    durable = True
+    sharing = "host"
+
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        *,
+        create: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        fsync: bool = False,
+        lock_timeout: float = 30,
+        max_line_bytes: int = 256 << 20,
+    ) -> None:
+        super().__init__(path, name)
+        _check_options(storage_options, fsync, lock_timeout, max_line_bytes)
+        if path.lower().endswith(_COMPRESSED):
+            raise ConfigError("a compressed file cannot be a buffer: unpack it, or use rollstore import")
+        self._files = self._files_at(path, dict(storage_options or {}), fsync, lock_timeout)
+        self._max_line_bytes = max_line_bytes
+        self._start_draft()
+        self._offered: tuple[Lines, Chunk] | None = None
+        self._last_placed: dict[str, Lines | bytes] = {}
+        if not self._find() and create:
+            self._store()
+        if self._stored:
+            self._check_file()
+
+    def _files_at(self, path: str, options: dict[str, Any], fsync: bool, lock_timeout: float) -> Files:
+        scheme, separator, _ = path.partition("://")
+        if separator and scheme != "jsonl":
+            import fsspec
+
+            if scheme in ("s3", "s3a"):
+                require("s3fs", "JSONL on S3")
+                options["config_kwargs"] = _S3_CLIENT | options.get("config_kwargs", {})
+            try:
+                file_system, path = fsspec.url_to_fs(path, **{**options, "use_listings_cache": False})
+            except (ImportError, ValueError) as error:
+                raise ConfigError(f"fsspec cannot open it: {error}") from None
+            if "file" not in (
+                [file_system.protocol] if isinstance(file_system.protocol, str) else file_system.protocol
+            ):
+                self.sharing, self.durable = "process", scheme != "memory"
+                return ObjectFiles(file_system, path)
+        self.path = self.file_path(path)
+        if os.path.exists(self.path) and not os.path.isfile(self.path):
+            raise ConfigError(f"{self.path} is not a regular file")
+        return LocalFiles(self.path, fsync, lock_timeout)
+
+    def _start_draft(self) -> None:
+        """Until the buffer is stored, its journal is in memory, so that a look at a file leaves no trace."""
+        self._journal = Journal(self._files, FIRST, secrets.token_hex(16))
+        self._stored = self._opening = False
+
+    def _find(self) -> bool:
+        """Follow the stored buffer of this name, if there is one."""
+        self._free_slot = FIRST
+        for slot in (FIRST, slot_for(self.name)):
+            label = read_label(self._files, slot)
+            if label and label.name == self.name:
+                self._journal, self._stored = self._files.journal(slot, label.identity), True
+                return True
+            if label and slot != FIRST:
+                raise CorruptionError(f"{self._files.folder}/{slot} holds another buffer, {label.name!r}")
+            if label:
+                self._free_slot = slot_for(self.name)
+        return False
+
+    def _current(self) -> Journal:
+        if not self._stored and not self._opening and not self._journal.ledger.headers:
+            self._find()
+        return self._journal
+
+    def _store(self) -> None:
+        ledger = self._journal.ledger
+        label = new_label(self.name, ledger.identity)
+        if ledger.headers and not self._files.claim(FIRST, label, ledger):
+            raise ConfigError(
+                "this handle has only looked at the file, and another has made it a buffer since. Nothing "
+                "was changed. Open it again; with create=True, handles share it from the start"
+            )
+        while not self._find():
+            slot = self._free_slot
+            if not self._files.claim(slot, label, ledger) and not read_label(self._files, slot):
+                raise CorruptionError(f"{self._files.folder}/{slot}/{LABEL} is missing")
+
+    def _check_file(self) -> None:
+        """Refuse a file that was removed or replaced. While records are left, reading them will tell."""
+        journal = self._journal
+        with journal.reading():
+            if (last := journal.ledger.last) is None:
+                return
+            if self._files.size(journal.file) is None:
+                what = "is missing"
+            elif any(isinstance(at, Lines) for at in journal.ledger.chunks.values()):
+                return
+            elif zlib.crc32(self._files.read(journal.file, last.start, last.stop)) != last.checksum:
+                what = f"has changed in bytes {last.start} to {last.stop}"
+            else:
+                return
+        raise CorruptionError(f"{journal.file} {what}. To start afresh, remove {journal.folder}")
+
+    def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
+        placed, new, data = self._encode(chunks)
+        if not self._stored and not self._opening:
+            self._store()
+        journal = self._journal
+        with journal.writing():
+            # A retry brings its keys again, and their lines must not be written twice.
+            if known := {key for key in chunks if key in journal.ledger.chunks}:
+                placed, new, data = self._encode({k: c for k, c in chunks.items() if k not in known})
+            journal.append(header, placed, new, data)
+            self._last_placed = {key: at for key, at in placed.items() if isinstance(at, Lines)}
+            return journal.ledger.newest
+
+    def _encode(
+        self, chunks: Mapping[str, Chunk]
+    ) -> tuple[dict[str, Lines | bytes], dict[str, Lines], bytes]:
+        """The chunks that need no lines written, those that do, and their lines."""
+        placed: dict[str, Lines | bytes] = {}
+        new, parts, size = {}, [], 0
+        for key, chunk in chunks.items():
+            if self._offered and chunk is self._offered[1]:
+                placed[key] = self._offered[0]
+            elif key in self._last_placed:  # a retry, though the records may have been taken since
+                placed[key] = self._last_placed[key]
+            elif records := chunk.records():
+                data, hints = _lines.encode(records)
+                new[key] = Lines(size, size + len(data), zlib.crc32(data), hints)
+                parts.append(data)
+                size += len(data)
+            else:
+                placed[key] = chunk.to_bytes(key)
+        return placed, new, b"".join(parts)
+
+    def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
+        journal = self._current()
+        try:
+            with journal.reading():
+                first = max(start, journal.ledger.first)
+                skipped = first - journal.ledger.first
+                return list(enumerate(journal.ledger.headers[skipped : skipped + limit], first))
+        except Removed:
+            return []
+
+    def load(self, keys: Sequence[str]) -> list[Chunk | None]:
+        journal = self._current()
+        try:
+            with journal.reading():
+                found = [journal.ledger.chunks.get(key) for key in keys]
+        except Removed:
+            return [None] * len(keys)
+        return [None if at is None else self._chunk(key, at) for key, at in zip(keys, found, strict=True)]
+
+    def _chunk(self, key: str, at: Lines | bytes) -> Chunk:
+        if isinstance(at, bytes):
+            return Chunk.from_bytes(key, at)
+        file = f"{self._journal.folder}/{at.part}" if at.part else self._journal.file
+        try:
+            data = self._files.read(file, at.start, at.stop)
+        except FileNotFoundError:
+            raise CorruptionError(f"{file}, which holds chunk {key}, is missing") from None
+        if len(data) < at.stop - at.start:
+            raise CorruptionError(f"{file} was cut short: it ends before byte {at.stop}, in chunk {key}")
+        if zlib.crc32(data) != at.checksum:
+            first = _foreign.line_number(self._files, file, at.start)
+            raise CorruptionError(
+                f"{file} is damaged or was edited in lines {first} to {first + len(data.splitlines()) - 1} "
+                f"(bytes {at.start} to {at.stop}, chunk {key}): their checksum does not match"
+            )
+        return (
+            _foreign.chunk_of(data) if at.hints is None else Chunk.from_records(_lines.decode(data, at.hints))
+        )
+
+    def trim(self, position: int) -> None:
+        journal = self._current()
+        with journal.writing():
+            if (position := min(position, journal.ledger.newest)) > journal.ledger.first:
+                journal.free(Trim(position))
+
+    def drop(self, keys: Sequence[str]) -> None:
+        journal = self._current()
+        with journal.writing():
+            if held := [key for key in dict.fromkeys(keys) if key in journal.ledger.chunks]:
+                journal.free(Drop(held))
+
+    def unlogged(self) -> Iterator[tuple[str, Chunk]]:
+        journal, logged = self._current(), None
+        # The engine asks for more only if the last chunk went in, so only then does the offer move on.
+        while (self._stored or self._free_slot == FIRST) and (offered := self._offer(journal, logged)):
+            self._offered, self._opening = offered, not self._stored
+            logged = (offered[0].start, offered[0].stop)
+            yield f"byte {logged[0]}", offered[1]
+        self._offered, self._opening = None, False
+
+    def _offer(self, journal: Journal, logged: Span | None) -> tuple[Lines, Chunk] | None:
+        def waiting() -> list[Span]:
+            start, stop = offer = journal.ledger.offer
+            if start < stop and offer != logged:
+                return [offer]
+            return journal.ledger.foreign_after(stop, self._files.size(journal.file) or 0)
+
+        with journal.reading():
+            if logged is None and not waiting():
+                return None
+        with journal.writing():
+            journal.undo_unfinished()
+            found = _foreign.ForeignLines(self._files, journal.file, self._max_line_bytes).first_chunk(
+                waiting()
+            )
+            span = (found[0].start, found[0].stop) if found else (journal.ledger.offer[1],) * 2
+            if span != journal.ledger.offer:
+                journal.commit(Offer(span))
+            return found
+
+    def names(self) -> list[str]:
+        labels = (read_label(self._files, slot) for slot in self._files.slots())
+        return sorted(label.name for label in labels if label)
+
+    def destroy(self) -> None:
+        journal = self._current()
+        try:
+            with journal.writing():
+                journal.destroy()
+        except Removed:
+            pass
+        self._start_draft()
+        self._last_placed = {}
+
+
+def _check_options(storage_options: Any, fsync: Any, lock_timeout: Any, max_line_bytes: Any) -> None:
+    for name, value, fits, expected in (
+        ("storage_options", None, isinstance(storage_options, Mapping | None), "a mapping"),
+        ("fsync", fsync, isinstance(fsync, bool), "true or false"),
+        (
+            "lock_timeout",
+            lock_timeout,
+            isinstance(lock_timeout, int | float) and lock_timeout >= 0,
+            "seconds",
+        ),
+        ("max_line_bytes", max_line_bytes, isinstance(max_line_bytes, int) and max_line_bytes > 0, "above 0"),
+    ):
+        if not fits:
+            raise ConfigError(
+                f"the option {name} must be {expected}" + f", got {value!r}" * (value is not None)
+            )

@@ -1,0 +1,204 @@
+"""Buffers on an object store, or any other fsspec file system that is not local, for one process.
+
+Appending to an object rewrites it, so each change is a new, numbered segment of the journal, and the lines
+of each write are a new object. A segment is created only if its number is free: that finds a second writer.
+"""
+
+import contextlib
+import os
+import posixpath
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from rollstore import ConfigError, CorruptionError
+from rollstore_backends.jsonl._journal import LABEL, Files, Journal
+from rollstore_backends.jsonl._ledger import Append, Change, Ledger, Lines, framed, unframed
+
+_REQUEST_BYTES = 4096  # reading one more segment is taken to cost as much as this many bytes
+
+
+class ObjectFiles(Files):
+    def __init__(self, file_system: Any, file: str) -> None:
+        super().__init__(file)
+        self.fs = file_system
+
+    def size(self, file: str) -> int | None:
+        try:
+            return int(self.fs.size(file))
+        except FileNotFoundError:
+            return None
+
+    def read(self, file: str, start: int = 0, stop: int | None = None) -> bytes:
+        try:
+            return bytes(self.fs.cat_file(file, start=start or None, end=stop))
+        except OSError:
+            if stop is not None and (size := self.size(file)) is not None and size <= start:
+                return b""  # S3 refuses a range that starts past the end
+            raise
+
+    def names_in(self, folder: str) -> list[str]:
+        try:
+            return sorted(posixpath.basename(path.rstrip("/")) for path in self.fs.ls(folder, detail=False))
+        except FileNotFoundError:
+            return []
+
+    def slots(self) -> list[str]:
+        return self.names_in(self.folder)
+
+    def claim(self, slot: str, label: bytes, ledger: Ledger) -> bool:
+        if "s3" not in self.fs.protocol:  # S3 has no folders, and would make a misspelt bucket
+            for folder in ("journal", "lines"):
+                self.fs.makedirs(f"{self.folder}/{slot}/{folder}", exist_ok=True)
+        if not self.create(f"{self.folder}/{slot}/{LABEL}", label):
+            return False
+        return not ledger.headers or self.create(_segment(f"{self.folder}/{slot}", 1), framed(ledger))
+
+    def create(self, file: str, data: bytes) -> bool:
+        """False if the file is there with other content."""
+        try:
+            self.fs.pipe_file(file, data, mode="create")
+        except FileExistsError:
+            return self.read(file) == data  # the client repeats a request whose reply was lost
+        return True
+
+    def journal(self, slot: str, identity: str) -> Journal:
+        journal = _journals.setdefault((self.file, identity), _ObjectJournal(self, slot, identity))
+        journal.load_if_changed()
+        return journal
+
+
+def _segment(folder: str, number: int) -> str:
+    return f"{folder}/journal/{number:012d}"
+
+
+class _ObjectJournal(Journal):
+    """All the handles of a process share one."""
+
+    def __init__(self, files: ObjectFiles, slot: str, identity: str) -> None:
+        super().__init__(files, slot, identity)
+        self._files, self._lock = files, threading.RLock()
+        self._newest = 0
+        self._bases: list[int] = []  # the segments that hold a whole ledger
+        self._in_doubt = False  # a request failed, but may have landed
+        self._stray: tuple[str, str] | None = None  # lines that may not have committed: a key and the part
+        self._destroyed = False
+
+    def _numbers(self) -> list[int]:
+        return [int(name) for name in self._files.names_in(f"{self.folder}/journal") if name.isdecimal()]
+
+    def load_if_changed(self) -> None:
+        with self._lock:
+            numbers = self._numbers()
+            if numbers and numbers[-1] != self._newest:
+                self._load(numbers)
+
+    def _load(self, numbers: list[int]) -> None:
+        files = [_segment(self.folder, number) for number in numbers]
+        # Not `cat`, which would take brackets in the path for a pattern.
+        nowhere = [None] * len(files)
+        contents = self._files.fs.cat_ranges(files, nowhere, nowhere, on_error="return")
+        for error in contents:
+            if isinstance(error, Exception):
+                raise error
+        items = [next(unframed(data, file)) for data, file in zip(contents, files, strict=True)]
+        bases = [number for number, item in zip(numbers, items, strict=True) if isinstance(item, Ledger)]
+        wanted = range(bases[-1] if bases else 0, numbers[-1] + 1)
+        for number in sorted(set(wanted) - set(numbers))[-1:]:
+            raise CorruptionError(f"{_segment(self.folder, number)} is missing")
+        self.replay(iter(items[-len(wanted) :]))
+        self.stored_bytes = sum(len(data) + _REQUEST_BYTES for data in contents)
+        self._newest, self._bases = numbers[-1], bases
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        with self._lock:
+            if self._destroyed:
+                raise self.removed()
+            yield
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with self.reading():
+            if self._in_doubt:
+                self.load_if_changed()
+                self._remove_stray_lines()
+                self._in_doubt = False
+            yield
+
+    def _remove_stray_lines(self) -> None:
+        if self._stray and self._stray[0] not in self.ledger.chunks:
+            with contextlib.suppress(FileNotFoundError):
+                self._files.fs.rm_file(f"{self.folder}/{self._stray[1]}")
+        self._stray = None
+
+    def _add_segment(self, item: Change | Ledger) -> None:
+        file, data = _segment(self.folder, self._newest + 1), framed(item)
+        self._in_doubt = True
+        if not self._files.create(file, data):
+            self._remove_stray_lines()
+            raise self._second_writer()
+        # The number is also free if another process has rewritten the journal since, removing our base.
+        if self._bases and self._files.size(_segment(self.folder, self._bases[-1])) is None:
+            self._files.fs.rm_file(file)
+            raise self._second_writer()
+        if isinstance(item, Ledger):
+            self._bases.append(self._newest + 1)
+        else:
+            self.ledger.apply(item)
+        self._newest += 1
+        self.stored_bytes += len(data) + _REQUEST_BYTES
+        self._in_doubt, self._stray = False, None
+
+    def _second_writer(self) -> ConfigError:
+        self._in_doubt, self._stray = False, None
+        return ConfigError(
+            "another process has changed this buffer, and JSONL on an object store is for one process at a "
+            "time. Nothing was written. Open it again, or share it with wrap_in_ray=True"
+        )
+
+    def commit(self, change: Change) -> None:
+        if not self._bases:
+            self._add_segment(self.ledger)
+        self._add_segment(change)
+
+    def append(
+        self, header: bytes, placed: dict[str, Lines | bytes], new: dict[str, Lines], data: bytes
+    ) -> None:
+        if not self._bases:
+            self._add_segment(self.ledger)
+        if new:
+            part = f"lines/{self.ledger.newest + 1:012d}-{os.urandom(4).hex()}.jsonl"
+            self._in_doubt, self._stray = True, (next(iter(new)), part)
+            self._files.fs.pipe_file(f"{self.folder}/{part}", data)
+            placed |= {key: msgspec.structs.replace(lines, part=part) for key, lines in new.items()}
+        self._add_segment(Append(header, placed))
+
+    def rewrite(self) -> None:
+        self._add_segment(self.ledger)
+        self.stored_bytes = self.ledger.weight
+        # Bases go first, so that a process that finds a number free also finds its base gone.
+        self._remove([_segment(self.folder, number) for number in self._bases[:-1]])
+        del self._bases[:-1]
+        self._remove([_segment(self.folder, number) for number in self._numbers() if number < self._newest])
+
+    def _remove(self, files: list[str]) -> None:
+        if any(mark in self.folder for mark in "*?["):  # `rm` is one request, but expands patterns
+            for file in files:
+                self._files.fs.rm_file(file)
+        elif files:
+            self._files.fs.rm(files)
+
+    def destroy(self) -> None:
+        self._destroyed = True
+        _journals.pop((self._files.file, self.ledger.identity), None)
+        label = f"{self.folder}/{LABEL}"
+        self._remove([file for file in self._files.fs.find(self.folder) if file != label])
+        self._remove([label])
+
+
+_journals: "weakref.WeakValueDictionary[tuple[str, str], _ObjectJournal]" = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_journals.clear)

@@ -1,0 +1,95 @@
+"""Runs the guarantees, as one function or as pytest tests."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Literal
+
+from rollstore._arguments import whole_number
+from rollstore._config import StorageConfig, Target, make_config
+from rollstore._errors import ConfigError
+from rollstore._names import unknown
+from rollstore._secrets import redact, scrub, secrets_in
+from rollstore.testing import _buffers, _contract, _races
+from rollstore.testing._expecting import Broken, NotApplicable
+from rollstore.testing._report import Report, Result
+from rollstore.testing._scratch import Scratch
+
+Guarantee = Callable[[Scratch], str | None]
+
+_OF_THE_BACKEND: list[Guarantee] = [*_contract.GUARANTEES, *_races.GUARANTEES]
+_GUARANTEES: dict[str, Guarantee] = {
+    guarantee.__name__: guarantee
+    for guarantee in (*_contract.GUARANTEES, *_buffers.GUARANTEES, *_races.GUARANTEES)
+}
+
+
+def check(
+    target: Target,
+    *,
+    deep: bool = False,
+    seed: int = 0,
+    only: Iterable[str] | None = None,
+    on_result: Callable[[Result], object] | None = None,
+) -> Report:
+    """Test a storage under scratch names. `target` is as for `rollstore.open`.
+
+    `only` names the guarantees to test, and `on_result` hears of each as it ends. A storage that cannot
+    be opened at all raises, as it would in `open`.
+    """
+    names = list(_GUARANTEES if only is None else [only] if isinstance(only, str) else only)
+    for name in names:
+        if name not in _GUARANTEES:
+            raise ConfigError(unknown("guarantee", name, _GUARANTEES))
+    config = make_config(target, {})
+    scratch = Scratch(config, deep, whole_number("seed", seed, least=0))
+    results: list[Result] = []
+    for name in names:
+        broken = [each for each in results if each.outcome == "failed"]
+        causes = [each.guarantee for each in broken if _GUARANTEES[each.guarantee] in _contract.GUARANTEES]
+        results.append(_test(_GUARANTEES[name], scratch, config, causes))
+        if on_result:
+            on_result(results[-1])
+    return Report(redact(config.path) or config.storage_type, seed, tuple(results))
+
+
+def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes: list[str]) -> Result:
+    outcome: Literal["passed", "failed", "skipped"]
+    started = time.monotonic()
+    try:
+        if scratch.in_ray and guarantee in _OF_THE_BACKEND:
+            raise NotApplicable("it tests the backend itself: run without wrap_in_ray")
+        if causes and guarantee not in _contract.GUARANTEES:
+            raise NotApplicable(f"it builds on {causes[0]}, which failed")
+        with scratch:
+            outcome, detail = "passed", guarantee(scratch) or ""
+    except NotApplicable as reason:
+        outcome, detail = "skipped", str(reason)
+    except Broken as error:
+        outcome, detail = "failed", str(error)
+    except Exception as error:
+        outcome, detail = "failed", "".join(traceback.format_exception(error, limit=-6)).rstrip()
+    if outcome == "failed":
+        hidden = {*secrets_in(config.path), *secrets_in(config.options)}
+        detail = scrub(detail, sorted(hidden, key=len, reverse=True))
+    return Result(guarantee.__name__, guarantee.__doc__ or "", outcome, detail, time.monotonic() - started)
+
+
+class ConformanceSuite:
+    """One pytest test for each guarantee. A subclass supplies the fixture `target`, as for `check`."""
+
+    deep: ClassVar[bool] = False
+    seed: ClassVar[int] = 0
+
+    def pytest_generate_tests(self, metafunc: Any) -> None:
+        if "guarantee" in metafunc.fixturenames:
+            metafunc.parametrize("guarantee", list(_GUARANTEES))
+
+    def test_guarantee(self, target: Target, guarantee: str) -> None:
+        import pytest
+
+        report = check(target, deep=self.deep, seed=self.seed, only=[guarantee])
+        if report.results[0].outcome == "skipped":
+            pytest.skip(report.results[0].detail)
+        if not report.passed:
+            pytest.fail(str(report), pytrace=False)

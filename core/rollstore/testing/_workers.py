@@ -1,0 +1,104 @@
+"""Threads and processes that work for a guarantee, and that cannot make it wait for ever."""
+
+import contextlib
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from rollstore.testing._expecting import PATIENCE, Broken, expect
+
+T = TypeVar("T")
+
+# Not multiprocessing: a fork would copy the drivers' threads, and a spawn would run the user's script again.
+_PROGRAM = """
+import os, pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+replies = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+sys.path[:] = pickle.load(sys.stdin.buffer)
+from rollstore.testing._workers import serve
+serve(sys.stdin.buffer, replies)
+"""
+
+
+def in_thread(what: str, function: Callable[..., T], *args: Any) -> Callable[[], T]:
+    """Start a call, and give a function that waits for its result."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    def result() -> T:
+        expect(wait([future], PATIENCE).done, f"{what} did not return within {PATIENCE:g} s")
+        return future.result()
+
+    threading.Thread(target=work, name="rollstore-check", daemon=True).start()
+    return result
+
+
+def serve(requests: Any, replies: Any) -> None:
+    """In the child: run one generator, and send each value that it yields."""
+
+    def send(kind: str, value: Any) -> None:
+        pickle.dump((kind, value), replies)
+        replies.flush()
+
+    try:
+        job, args = pickle.load(requests)
+        for value in job(requests.read, *args):
+            send("value", value)
+    except Exception as error:
+        send("error", f"{type(error).__name__}: {error}")
+    else:
+        send("end", None)
+
+
+class Process:
+    """Runs `job(pause, *args)`, a generator. Its `pause()` blocks until `resume` is called here."""
+
+    def __init__(self, job: Callable[..., Iterator[Any]], *args: Any) -> None:
+        command = [sys.executable, "-c", _PROGRAM]
+        self._child: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._killed = False
+        self._listened = in_thread("a process", self._listen)
+        self._child.stdin.write(pickle.dumps(sys.path) + pickle.dumps((job, args)))
+        self._child.stdin.flush()
+
+    def _listen(self) -> None:
+        with self._child.stdout as replies, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._replies.put(pickle.load(replies))
+        status = self._child.wait()
+        self._replies.put(("end", None) if self._killed else ("error", f"it exited with status {status}"))
+
+    def __iter__(self) -> "Process":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            kind, value = self._replies.get(timeout=PATIENCE)
+        except queue.Empty:
+            raise Broken(f"another process got no further for {PATIENCE:g} s") from None
+        if kind == "end":
+            raise StopIteration
+        expect(kind == "value", f"another process failed: {value}")
+        return value
+
+    def resume(self) -> None:
+        self._child.stdin.close()
+
+    def kill(self) -> None:
+        """SIGKILL. What it sent before can still be read."""
+        self._killed = True
+        self._child.kill()
+        self._listened()
+        self.resume()

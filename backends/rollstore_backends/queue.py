@@ -1,7 +1,6 @@
 """A buffer in this process's memory."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from rollstore import Backend, Chunk
 
@@ -13,7 +12,7 @@ class QueueBackend(Backend):
     directly. The methods are the contract at its plainest, for subclasses that share their storage.
     """
 
-    sharing: Literal["private", "process", "host", "network"] = "private"
+    sharing = "private"
 
     def __init__(self, path: str, name: str, *, create: bool = True) -> None:
         super().__init__(path, name)
@@ -44,6 +43,9 @@ class QueueBackend(Backend):
     def drop(self, keys: Sequence[str]) -> None:
         for key in keys:
             self._chunks.pop(key, None)
+
+    def chunk_keys(self) -> list[str]:
+        return list(self._chunks)
 
     def destroy(self) -> None:
         self._log.clear()

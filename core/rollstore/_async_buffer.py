@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from rollstore import _settings
+from rollstore._backend import Sharing
 from rollstore._batch_writer import AsyncBatchWriter
 from rollstore._buffer import Buffer, reopen
 from rollstore._engine.interface import Steps, T
@@ -61,6 +62,11 @@ class AsyncBuffer:
     def name(self) -> str:
         """The buffer's name in its storage."""
         return self._handle.config.name
+
+    @property
+    def sharing(self) -> Sharing:
+        """See `Buffer.sharing`."""
+        return self._handle.engine.sharing
 
     async def _call(self, action: Callable[..., T], *args: Any) -> T:
         return await call(self._handle.engine.does_io, action, *args)
@@ -218,6 +224,10 @@ class AsyncBuffer:
     async def snapshot(self, path: PathLike) -> None:
         """See `Buffer.snapshot`."""
         await call(True, self._handle.engine.snapshot, os.fspath(path))
+
+    async def destroy(self) -> None:
+        """See `Buffer.destroy`."""
+        await call(True, self._handle.engine.destroy)
 
     async def close(self) -> None:
         """See `Buffer.close`."""

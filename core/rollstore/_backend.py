@@ -10,6 +10,8 @@ from rollstore._errors import ConfigError
 from rollstore._records.chunk import Chunk
 from rollstore._secrets import redact
 
+Sharing = Literal["private", "process", "host", "network"]
+
 
 class Backend(ABC):
     """An ordered log of headers with a store of chunks, for one named buffer.
@@ -22,7 +24,7 @@ class Backend(ABC):
     durable: bool = False
     """Whether an append that has returned survives the death of the process."""
 
-    sharing: Literal["private", "process", "host", "network"] = "process"
+    sharing: Sharing = "process"
     """Who may open the same buffer. A private backend has one handle, so the engine logs nothing to it."""
 
     _last_wait: tuple[int, float] = (-1, 0.0)
@@ -85,6 +87,10 @@ class Backend(ABC):
 
     def names(self) -> Sequence[str]:
         """The buffers in this storage, where it can list them."""
+        return []
+
+    def chunk_keys(self) -> Sequence[str]:
+        """The keys of the stored chunks, where it can list them. Salvage needs them if the log is damaged."""
         return []
 
     def destroy(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from rollstore import _settings
+from rollstore._backend import Sharing
 from rollstore._batch_writer import BatchWriter
 from rollstore._config import StorageConfig
 from rollstore._engine.waiting import run
@@ -32,6 +33,11 @@ class Buffer(Writer, Reader, Queue):
     def name(self) -> str:
         """The buffer's name in its storage."""
         return self._handle.config.name
+
+    @property
+    def sharing(self) -> Sharing:
+        """Who can open this same buffer: "private" (nobody), this "process", this "host" or the "network"."""
+        return self._handle.engine.sharing
 
     def write(
         self,
@@ -163,6 +169,10 @@ class Buffer(Writer, Reader, Queue):
     def snapshot(self, path: PathLike) -> None:
         """Save the buffer, as it is when this call ends, to one file for `rollstore.restore`."""
         self._handle.engine.snapshot(os.fspath(path))
+
+    def destroy(self) -> None:
+        """Remove the buffer and all its records from the storage, for every handle, and close."""
+        self._handle.engine.destroy()
 
     def close(self) -> None:
         """Give back this handle's leases and its places as a writer, and let go of the storage."""

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from rollstore._backend import Sharing
 from rollstore._records.batch import Batch
 from rollstore._settings import Settings
 
@@ -44,6 +45,9 @@ class Engine(Protocol):
     @property
     def shared_path(self) -> str | None:
         """The path at which another handle finds this buffer; None if it cannot."""
+
+    @property
+    def sharing(self) -> Sharing: ...
 
     @property
     def settings(self) -> Settings:
@@ -94,5 +98,8 @@ class Engine(Protocol):
     def compact(self) -> None: ...
 
     def snapshot(self, path: str) -> None: ...
+
+    def destroy(self) -> None:
+        """Remove the buffer from its storage, and close."""
 
     def close(self) -> None: ...

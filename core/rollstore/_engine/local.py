@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._backend import Sharing
 from rollstore._engine import snapshots
 from rollstore._engine.interface import Read, Reason, Steps
 from rollstore._engine.reading import Reading
@@ -34,6 +35,10 @@ class LocalEngine:
     @property
     def shared_path(self) -> str | None:
         return None if self.replica.backend.sharing == "private" else self.replica.backend.path
+
+    @property
+    def sharing(self) -> Sharing:
+        return self.replica.backend.sharing
 
     @property
     def settings(self) -> Settings:
@@ -159,6 +164,13 @@ class LocalEngine:
                 self.replica.evicted.pop(self.session.handle, None)
                 self.session.close()
             return True
+
+    def destroy(self) -> None:
+        with self.session:
+            self.replica.destroy()
+            self.session.number = 0  # so that closing appends nothing
+            self.leave()
+        self.replica.close()
 
     def close(self) -> None:
         was_open = True

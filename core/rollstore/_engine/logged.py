@@ -100,6 +100,10 @@ class LoggedReplica(Replica):
     def removing(self, rows: Rows) -> None:
         self._loader.forget(self.state, rows)
 
+    def destroy(self) -> None:
+        self.storage.call_once(self.backend.destroy)
+        self.compaction = Compaction(self.backend, self.storage)  # nothing is left to drop
+
     def close(self) -> None:
         self._closed = True
         self._someone_waits.set()

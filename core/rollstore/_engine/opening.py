@@ -72,7 +72,7 @@ def join_buffer(session: Session, config: StorageConfig) -> None:
         replica.sync()
         if not replica.state.revision:
             if not config.create and not _has_unlogged(replica):
-                raise _no_such_buffer(replica, config)
+                raise no_such_buffer(replica, config)
             session.commit(entries.Configure(0, Settings().changed(given)))
         for name, value in given.items():
             if value != (stored := getattr(replica.state.settings, name)):
@@ -90,7 +90,7 @@ def _has_unlogged(replica: Replica) -> bool:
     return replica.storage.call_once(lambda: next(replica.backend.unlogged(), None)) is not None
 
 
-def _no_such_buffer(replica: Replica, config: StorageConfig) -> ConfigError:
+def no_such_buffer(replica: Replica, config: StorageConfig) -> ConfigError:
     storage = Storage(config.path or "", config.name, config.options)
     names = sorted(set(storage.call(replica.backend.names)) - {config.name})
     others = f"the buffers there are {', '.join(map(repr, names))}" if names else "there are no buffers there"

@@ -52,6 +52,9 @@ class Replica(Observer, ABC):
     def tidy(self, next_header: Callable[[entries.Entry], entries.Header], at_once: bool = False) -> None:
         """Give space back if it is time to."""
 
+    def destroy(self) -> None:
+        """Remove the buffer from its storage. A private one simply ends with its handle."""
+
     def close(self) -> None:
         self.backend.close()
 

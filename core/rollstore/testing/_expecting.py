@@ -2,6 +2,7 @@
 
 import reprlib
 import struct
+import traceback
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,13 @@ class Broken(AssertionError):
 
 class NotApplicable(Exception):
     """The storage does not claim the guarantee."""
+
+
+def describe(error: Exception) -> str:
+    """A broken guarantee speaks for itself. Any other error needs the place where it came from."""
+    if isinstance(error, Broken):
+        return str(error)
+    return "".join(traceback.format_exception(error, limit=-6)).rstrip()
 
 
 def expect(holds: object, complaint: str) -> None:

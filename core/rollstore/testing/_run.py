@@ -1,7 +1,6 @@
 """Runs the guarantees, as one function or as pytest tests."""
 
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal
 
@@ -11,7 +10,8 @@ from rollstore._errors import ConfigError
 from rollstore._names import unknown
 from rollstore._secrets import redact, scrub, secrets_in
 from rollstore.testing import _buffers, _contract, _races
-from rollstore.testing._expecting import Broken, NotApplicable
+from rollstore.testing._expecting import NotApplicable, describe
+from rollstore.testing._model import guarantees as model
 from rollstore.testing._report import Report, Result
 from rollstore.testing._scratch import Scratch
 
@@ -20,7 +20,7 @@ Guarantee = Callable[[Scratch], str | None]
 _OF_THE_BACKEND: list[Guarantee] = [*_contract.GUARANTEES, *_races.GUARANTEES]
 _GUARANTEES: dict[str, Guarantee] = {
     guarantee.__name__: guarantee
-    for guarantee in (*_contract.GUARANTEES, *_buffers.GUARANTEES, *_races.GUARANTEES)
+    for guarantee in (*_contract.GUARANTEES, *_buffers.GUARANTEES, *model.GUARANTEES, *_races.GUARANTEES)
 }
 
 
@@ -65,13 +65,9 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
             outcome, detail = "passed", guarantee(scratch) or ""
     except NotApplicable as reason:
         outcome, detail = "skipped", str(reason)
-    except Broken as error:
-        outcome, detail = "failed", str(error)
     except Exception as error:
-        outcome, detail = "failed", "".join(traceback.format_exception(error, limit=-6)).rstrip()
-    if outcome == "failed":
         hidden = {*secrets_in(config.path), *secrets_in(config.options)}
-        detail = scrub(detail, sorted(hidden, key=len, reverse=True))
+        outcome, detail = "failed", scrub(describe(error), sorted(hidden, key=len, reverse=True))
     return Result(guarantee.__name__, guarantee.__doc__ or "", outcome, detail, time.monotonic() - started)
 
 

@@ -1,0 +1,4 @@
+"""A slow, obvious buffer, and a state machine that compares a real one with it.
+
+The model (`buffer`, `writes`, `reads`) uses none of the engine's code, so that they do not share mistakes.
+"""

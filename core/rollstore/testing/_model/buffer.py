@@ -1,0 +1,301 @@
+"""What the model holds, and the life of records, leases and the stream."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollstore._errors import LeaseLostError, RollstoreError
+
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(["capacity", "max_bytes", "max_groups", "max_deliveries", "group_timeout"]),
+    **dict.fromkeys(["min_size", "samples_per_insert", "sample_tolerance", "max_uses"]),
+    "on_full": "block",
+    "evict": "oldest",
+    "subscriptions": ["default"],
+    "keep_consumed": False,
+    "required_fields": [],
+    "min_writers": 1,
+}
+
+
+@dataclass(eq=False)
+class Group:
+    key: int | str
+    size: int
+    arrived: int = 0
+    evicted: bool = False
+    stale_for: set[str] = field(default_factory=set)
+
+    @property
+    def complete(self) -> bool:
+        return self.arrived == self.size
+
+
+@dataclass(eq=False)
+class Episode:
+    steps: list["Record"] = field(default_factory=list)  # with those that have left
+    finished: bool = False
+
+
+@dataclass(eq=False)
+class Client:
+    """One handle."""
+
+    acquired: int = 0
+    counted: int = 0  # fewer than acquired, from its expiry until it is heard from again
+    episodes: dict[int | str, Episode] = field(default_factory=dict)
+    samples: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Record:
+    id: int
+    data: dict[str, Any]
+    size: int
+    priority: float
+    version: int | None
+    status: dict[str, str]  # for each subscription: ready, leased, delayed, done or set_aside
+    group: Group | None = None
+    episode: Episode | None = None
+    uses: int = 0
+    failures: Counter[str] = field(default_factory=Counter)
+
+    def anywhere(self, *statuses: str) -> bool:
+        return any(status in statuses for status in self.status.values())
+
+    @property
+    def unread(self) -> bool:
+        return self.anywhere("ready", "leased", "delayed")
+
+    @property
+    def consumed(self) -> bool:
+        return not self.unread and not self.anywhere("set_aside")
+
+    @property
+    def visible(self) -> bool:
+        return self.unread or self.consumed
+
+
+@dataclass(eq=False)
+class Holding:
+    """A lease, or records that wait out a delay."""
+
+    subscription: str
+    records: list[Record]
+    client: Client | None = None
+    delay: float = 0
+
+
+def by_group(records: Iterable[Record]) -> list[list[Record]]:
+    """In the order of their first members. A record without a group is a group of one."""
+    groups: dict[object, list[Record]] = {}
+    for record in records:
+        groups.setdefault(record.group or record, []).append(record)
+    return list(groups.values())
+
+
+class Model:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = DEFAULTS | settings
+        self.records: list[Record] = []
+        self.open_groups: dict[int | str, Group] = {}
+        self.keys: dict[int | str, list[int]] = {}
+        self.clients: list[Client] = []
+        self.leases: list[Holding] = []
+        self.delays: list[Holding] = []
+        self.stream = "open"
+        self.acquisitions = 0
+        self.totals = dict.fromkeys(
+            ["written", "leased", "acknowledged", "failed", "stale", "evicted", "sampled"], 0
+        )
+        self.ratio_inserts = 0  # since samples_per_insert was set
+        self.ratio_samples = 0
+
+    @property
+    def visible(self) -> list[Record]:
+        return [record for record in self.records if record.visible]
+
+    @property
+    def aside(self) -> list[Record]:
+        return [record for record in self.records if record.anywhere("set_aside")]
+
+    @property
+    def writers(self) -> int:
+        return sum(client.counted for client in self.clients)
+
+    def members(self, group: Group) -> list[Record]:
+        return [record for record in self.records if record.group is group]
+
+    def stored(self, records: Iterable[Record]) -> list[Record]:
+        return [record for record in records if record in self.records]
+
+    def remove(self, records: list[Record]) -> None:
+        self.records = [record for record in self.records if record not in records]
+
+    def clear_consumed(self) -> None:
+        if not self.settings["keep_consumed"]:
+            self.remove([record for record in self.records if record.consumed])
+
+    def remove_spent(self, records: list[Record]) -> None:
+        if most := self.settings["max_uses"]:
+            self.remove([each for each in records if each.uses >= most and not each.anywhere("leased")])
+
+    def samples_owed(self) -> tuple[float, float]:
+        """How far readers are behind `samples_per_insert`, and how far they may be off either way."""
+        ratio, least, tolerance = map(
+            self.settings.__getitem__, ("samples_per_insert", "min_size", "sample_tolerance")
+        )
+        owed = ratio * (self.ratio_inserts - (least or 0)) - self.ratio_samples
+        return owed, ratio * max(1, (least or 0) / 10) if tolerance is None else tolerance
+
+    def stats(self) -> dict[str, Any]:
+        versions = [record.version for record in self.records if record.version is not None]
+        return {
+            "size": len(self.visible),
+            "bytes": sum(record.size for record in self.visible),
+            "groups": len(by_group(self.visible)),
+            "incomplete_groups": len(self.open_groups),
+            "waiting_writes": 0,
+            "writers": self.writers,
+            "stream": self.stream,
+            "min_version": min(versions, default=None),
+            "max_version": max(versions, default=None),
+            "subscriptions": {
+                name: {
+                    status: sum(record.status[name] == status for record in self.records)
+                    for status in ("ready", "leased", "delayed", "set_aside")
+                }
+                for name in self.settings["subscriptions"]
+            },
+            "totals": self.totals,
+        }
+
+    def ack(self, leases: list[Holding]) -> None:
+        if any(lease not in self.leases for lease in leases):
+            raise LeaseLostError
+        for lease in leases:
+            self.leases.remove(lease)
+            records = self.stored(lease.records)
+            self.totals["acknowledged"] += len(records)
+            for record in records:
+                record.status[lease.subscription] = "done"
+            self.remove_spent([record for record in records if record.consumed])
+        self.clear_consumed()
+
+    def give_back(self, lease: Holding, failed: bool = False, delay: float = 0) -> None:
+        if lease not in self.leases:
+            raise LeaseLostError
+        self.leases.remove(lease)
+        name, most = lease.subscription, self.settings["max_deliveries"]
+        for record in self.stored(lease.records):
+            record.status[name] = "delayed" if delay else "ready"
+            if failed:
+                record.failures[name] += 1
+                self.totals["failed"] += 1
+                if most and record.failures[name] >= most:
+                    record.status[name] = "set_aside"
+        if delay:
+            self.delays.append(Holding(name, lease.records, delay=delay))
+
+    def update_priorities(self, ids: list[int], priorities: list[float]) -> None:
+        latest = dict(zip(ids, priorities, strict=True))
+        for record in self.records:
+            record.priority = latest.get(record.id, record.priority)
+
+    def delete(self, ids: list[int]) -> int:
+        doomed = [record for record in self.records if record.id in ids]
+        self.remove(doomed)
+        return len(doomed)
+
+    def join_group(self, record: Record, key: int | str, size: int) -> None:
+        record.group = group = self.open_groups.setdefault(key, Group(key, size))
+        group.arrived += 1
+        if group.complete:
+            del self.open_groups[key]
+
+    def set_aside(self, record: Record) -> None:
+        for name, status in record.status.items():
+            if status in ("ready", "delayed"):
+                record.status[name] = "set_aside"
+        for delay in self.delays:
+            delay.records = [each for each in delay.records if each is not record]
+
+    def requeue(self, ids: list[int]) -> int:
+        records = [record for record in self.aside if record.id in ids]
+        for record in records:
+            for name, status in record.status.items():
+                if status == "set_aside":
+                    record.status[name], record.failures[name] = "ready", 0
+        for members in by_group(records):
+            group = members[0].group
+            if group and not group.complete and group not in self.open_groups.values():
+                for record in members:  # they timed out, and now wait for the rest again
+                    self.join_group(record, group.key, group.size)
+        return len(records)
+
+    def _give_up_on_groups(self) -> None:
+        for group in self.open_groups.values():
+            for record in self.members(group):
+                self.set_aside(record)
+        self.open_groups = {}
+
+    def _count_as(self, client: Client, places: int, ending: str = "ended") -> None:
+        before, client.counted = client.counted, places
+        if places > before:
+            self.stream = "open"
+        elif places < before and not self.writers and self.acquisitions >= self.settings["min_writers"]:
+            self.stream = ending
+            if ending == "ended":
+                self._give_up_on_groups()
+
+    def hear_from(self, client: Client) -> None:
+        self._count_as(client, client.acquired)
+
+    def acquire(self, client: Client) -> int:
+        client.acquired += 1
+        self.acquisitions += 1
+        self.hear_from(client)
+        return self.writers
+
+    def release(self, client: Client) -> int:
+        if not client.acquired:
+            raise RollstoreError
+        self.hear_from(client)
+        client.acquired -= 1
+        self.hear_from(client)
+        return self.writers
+
+    def open(self) -> Client:
+        self.clients.append(Client())
+        return self.clients[-1]
+
+    def _take_back(self, client: Client, failed: bool) -> None:
+        for lease in [lease for lease in self.leases if lease.client is client]:
+            self.give_back(lease, failed)
+
+    def close(self, client: Client) -> None:
+        self._take_back(client, failed=False)
+        self._count_as(client, 0)
+        self.clients.remove(client)
+
+    def pass_time(self, seconds: float, silent: Client | None = None) -> None:
+        """Spans are a thousand times apart, so one ends just the timers that are no longer than itself."""
+        for client in self.clients:
+            if client is not silent:
+                self.hear_from(client)
+        if silent:
+            self._take_back(silent, failed=True)
+            self._count_as(silent, 0, "lost")
+        for delay in [delay for delay in self.delays if delay.delay <= seconds]:
+            self.delays.remove(delay)
+            for record in delay.records:
+                record.status[delay.subscription] = "ready"
+        if seconds >= (self.settings["group_timeout"] or float("inf")):
+            self._give_up_on_groups()
+
+    def restore(self, saved_by: Client) -> Client:
+        for client in self.clients:
+            self._take_back(client, failed=False)
+        self.clients = [Client(samples=saved_by.samples)]
+        return self.clients[0]

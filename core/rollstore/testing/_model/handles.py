@@ -1,0 +1,83 @@
+"""Real handles whose clock and connection the state machine controls."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import rollstore
+from rollstore._backend import Backend
+from rollstore._buffer import Buffer
+from rollstore._engine.local import LocalEngine
+from rollstore._engine.logged import LoggedReplica
+from rollstore._engine.opening import open_engine
+from rollstore._handle import Handle
+from rollstore.testing._scratch import Scratch
+
+_ENTRIES_BETWEEN_COMPACTIONS = 16
+
+
+class _Unreliable:
+    """Passes calls on to a backend, but can lose the reply to an append that has really happened."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.loses_next_reply = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def append_and_read(self, *args: Any) -> Any:
+        reply = self._backend.append_and_read(*args)
+        if self.loses_next_reply:
+            self.loses_next_reply = False
+            raise ConnectionError("the conformance kit lost this reply")
+        return reply
+
+
+def _engine(buffer: Buffer) -> LocalEngine:
+    return cast(LocalEngine, buffer._handle.engine)
+
+
+class Handles:
+    """In Ray they are ordinary handles on the real clock, and only `open` may be used."""
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._name = scratch.name()
+        self._now = 0.0
+
+    def open(self, snapshot: str | None = None, **settings: Any) -> Buffer:
+        """With a snapshot, this and all later handles are on a new buffer."""
+        if snapshot:
+            self._name = self._scratch.name()
+        config = self._scratch.config(self._name, **settings)
+        if self._scratch.in_ray:
+            buffer = rollstore.restore(snapshot, config) if snapshot else rollstore.open(config)
+        else:
+            engine = open_engine(config, self._factory(), snapshot, clock=lambda: self._now)
+            if isinstance(engine.replica, LoggedReplica):
+                engine.replica.compaction.least_entries = _ENTRIES_BETWEEN_COMPACTIONS
+            buffer = Buffer(Handle(config, engine=engine))
+        self._scratch.at_end(buffer.close)
+        return buffer
+
+    def _factory(self) -> Callable[..., Backend]:
+        return lambda *args, **options: cast(Backend, _Unreliable(self._scratch.kind(*args, **options)))
+
+    def lose_next_reply(self, buffer: Buffer) -> None:
+        cast(_Unreliable, _engine(buffer).replica.backend).loses_next_reply = True
+
+    def crash(self, buffer: Buffer) -> None:
+        """End it without a word to the others."""
+        _engine(buffer).session.closed = True
+        _engine(buffer).replica.backend.close()
+
+    def pass_time(self, seconds: float, awake: list[Buffer]) -> None:
+        for buffer in awake:
+            len(buffer)  # a handle starts a timer when it sees the cause
+        self._now += seconds
+        for buffer in awake:
+            with _engine(buffer).session:
+                _engine(buffer).session.beat()
+        for buffer in awake:
+            with _engine(buffer).session:
+                _engine(buffer).session.catch_up()

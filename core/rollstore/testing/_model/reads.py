@@ -1,0 +1,257 @@
+"""The model's rules for leases, samples and scans."""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from rollstore._errors import ConfigError, EndOfStream, RecordError, WaitTimeoutError, WriterLostError
+from rollstore.strategies import Candidates, Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
+from rollstore.testing._expecting import expect
+from rollstore.testing._model.buffer import Client, Holding, Model, Record, by_group
+from rollstore.units import Episodes, Groups, NStep, Slices
+
+Unit = list[Record]
+Row = dict[str, Any]
+"""What a batch should show for one record: its `data`, and its metadata under the names in `Batch`."""
+
+
+class Read(NamedTuple):
+    n: int
+    strategy: Any
+    unit: Any
+    min_version: int | None
+
+
+class Freshest:
+    """A strategy of a user's own, which looks at all that it is shown."""
+
+    def pick(self, candidates: Candidates, n: int, rng: np.random.Generator) -> np.ndarray:
+        return np.lexsort((-candidates.ids, candidates.priorities, candidates.uses, -candidates.versions))[:n]
+
+    def __repr__(self) -> str:
+        return "Freshest()"
+
+
+def row_of(record: Record, client: Client) -> Row:
+    return {
+        "data": record.data,
+        "ids": record.id,
+        "priorities": record.priority,
+        "versions": -1 if record.version is None else record.version,
+        "groups": record.group.key if record.group else None,
+        "episodes": record.episode.steps[0].id if record.episode else -1,
+        "uses": record.uses + client.samples[record.id],
+    }
+
+
+def _is_fresh(record: Record, min_version: int | None) -> bool:
+    return min_version is None or record.version is None or record.version >= min_version
+
+
+def _is_random(read: Read) -> bool:
+    return isinstance(read.strategy, Uniform | Prioritized)
+
+
+def _whole_units(model: Model, unit: Any) -> list[Unit]:
+    if isinstance(unit, Groups):
+        return [each for each in by_group(model.records) if not each[0].group or each[0].group.complete]
+    if isinstance(unit, Episodes):
+        episodes = dict.fromkeys(record.episode for record in model.records)
+        return [
+            each.steps
+            for each in episodes
+            if each and each.finished and model.stored(each.steps) == each.steps
+        ]
+    return [[record] for record in model.records]
+
+
+def _window(record: Record, unit: NStep | Slices) -> Unit:
+    """Empty while it is incomplete."""
+    length = unit.n if isinstance(unit, NStep) else unit.length
+    steps = record.episode.steps if record.episode else [record]
+    window = steps[steps.index(record) :][:length]
+    may_be_short = isinstance(unit, NStep) and (not record.episode or record.episode.finished)
+    return window if len(window) == length or may_be_short else []
+
+
+def _window_data(steps: Unit, unit: NStep | Slices) -> dict[str, Any]:
+    if isinstance(unit, Slices):
+        names = ("reward", "next_obs", "terminated", "truncated")
+        return {name: np.stack([step.data[name] for step in steps]) for name in names}
+    last = steps[-1].data
+    return (
+        steps[0].data
+        | {name: last[name] for name in ("next_obs", "terminated", "truncated")}
+        | {"reward": np.float32(sum(unit.gamma**k * step.data["reward"] for k, step in enumerate(steps)))}
+        | {"discount": np.float32(0 if last["terminated"] else unit.gamma ** len(steps))}
+    )
+
+
+def _priority(unit: Unit) -> float:
+    return max(record.priority for record in unit)
+
+
+def _ranked(units: list[Unit], strategy: Any, client: Client) -> list[Unit]:
+    """Best first. The units come oldest first, and sorting keeps the order of equals."""
+
+    def uses(unit: Unit) -> int:
+        return max(each.uses for each in unit) + max(client.samples[each.id] for each in unit)
+
+    def version(unit: Unit) -> int:
+        return min((each.version for each in unit if each.version is not None), default=-1)
+
+    match strategy:
+        case Fifo():
+            return units
+        case Lifo():
+            return units[::-1]
+        case HighestPriority(decay=decay):
+            return sorted(units, key=lambda unit: decay * uses(unit) - _priority(unit))
+        case LeastUsed(ties=ties):
+            return sorted(units if ties == "oldest" else units[::-1], key=uses)
+    return sorted(units[::-1], key=lambda unit: (-version(unit), uses(unit), _priority(unit)))
+
+
+def _odds(units: list[Unit], strategy: Any) -> list[Row]:
+    if isinstance(strategy, Uniform):
+        return [{"probabilities": 1 / len(units), "weights": 1.0} for _ in units]
+    if any(_priority(unit) < 0 for unit in units):
+        raise RecordError
+    masses = [(_priority(unit) + strategy.eps) ** strategy.alpha for unit in units]
+    chances = [mass / sum(masses) for mass in masses]
+    weights = [(len(units) * chance) ** -strategy.beta for chance in chances]
+    return [{"probabilities": p, "weights": w / max(weights)} for p, w in zip(chances, weights, strict=True)]
+
+
+def _pick(
+    units: list[Unit], allowed: list[float], read: Read, client: Client, drawn: list[int] | None
+) -> list[tuple[Unit, Row]]:
+    """Up to `n` units with their odds. Any random picks will do, so it follows those really `drawn`."""
+    if not _is_random(read):
+        return [(unit, {}) for unit in _ranked(units, read.strategy, client)[: read.n]]
+    offers = {unit[0].id: (unit, odds) for unit, odds in zip(units, _odds(units, read.strategy), strict=True)}
+    urn = [
+        first for first, times in zip(offers, allowed, strict=True) for _ in range(int(min(times, read.n)))
+    ]
+    if drawn is None or len(drawn) != min(read.n, len(urn)):
+        drawn = urn[: read.n]
+    expect(Counter(drawn) <= Counter(urn), f"it drew the units at ids {drawn}, but only {urn} were on offer")
+    return [offers[first] for first in drawn]
+
+
+def _raise_if_over(model: Model) -> None:
+    if model.stream != "open":
+        raise EndOfStream if model.stream == "ended" else WriterLostError
+
+
+def _time_out(model: Model, read: Read, needs_n_at_once: bool) -> NoReturn:
+    bounds = ["capacity", "max_groups"] if isinstance(read.unit, Groups) else ["capacity"]
+    hopeless = needs_n_at_once and any(read.n > (model.settings[bound] or math.inf) for bound in bounds)
+    raise ConfigError if hopeless else WaitTimeoutError
+
+
+def _drop_stale(model: Model, subscription: str, min_version: int | None) -> None:
+    for members in by_group(model.records):
+        ready = [record for record in members if record.status[subscription] == "ready"]
+        if not all(_is_fresh(record, min_version) for record in ready):
+            model.totals["stale"] += len(ready)
+            for record in ready:
+                record.status[subscription] = "done"
+            if members[0].group:
+                members[0].group.stale_for.add(subscription)
+    model.clear_consumed()
+
+
+def lease(
+    model: Model, client: Client, read: Read, subscription: str, partial: bool, drawn: list[int] | None
+) -> tuple[Holding | None, list[list[Row]]]:
+    if isinstance(read.unit, NStep | Slices) or subscription not in model.settings["subscriptions"]:
+        raise ConfigError
+    _drop_stale(model, subscription, read.min_version)
+    harmless = {"ready"} if isinstance(read.unit, Episodes) else {"ready", "done"}
+    units = [
+        ready
+        for unit in _whole_units(model, read.unit)
+        if {record.status[subscription] for record in unit} <= harmless
+        if (ready := [record for record in unit if record.status[subscription] == "ready"])
+    ]
+    if len(units) < (1 if partial or model.stream != "open" else read.n):
+        statuses = {record.status[subscription] for record in model.records}
+        holds_one = any(each.client is client and each.subscription == subscription for each in model.leases)
+        if "delayed" not in statuses and (holds_one or "leased" not in statuses):
+            _raise_if_over(model)
+        return (None, []) if partial else _time_out(model, read, needs_n_at_once=True)
+    picks = _pick(units, [1] * len(units), read, client, drawn)
+    holding = Holding(subscription, [record for unit, _ in picks for record in unit], client)
+    model.leases.append(holding)
+    model.totals["leased"] += len(holding.records)
+    for record in holding.records:
+        record.status[subscription] = "leased"
+        record.uses += 1
+    return holding, [[row_of(record, client) | odds for record in unit] for unit, odds in picks]
+
+
+def _may_sample(model: Model) -> bool:
+    if len(model.visible) < (model.settings["min_size"] or 0):
+        return False
+    if not model.settings["samples_per_insert"] or model.stream != "open":
+        return True
+    owed, tolerance = model.samples_owed()
+    return owed >= -tolerance
+
+
+def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) -> list[list[Row]]:
+    most_uses = model.settings["max_uses"] or math.inf
+    overlapping = isinstance(read.unit, NStep | Slices)
+
+    def shown(unit: Unit) -> Unit:
+        return _window(unit[0], read.unit) if overlapping else unit
+
+    units = [
+        unit
+        for unit in _whole_units(model, read.unit)
+        if shown(unit) and all(record.uses < most_uses for record in unit)
+        if all(each in model.visible and _is_fresh(each, read.min_version) for each in shown(unit))
+    ]
+    allowed = [most_uses - max(record.uses for record in unit) for unit in units]
+    picks = _pick(units, allowed, read, client, drawn) if units and _may_sample(model) else []
+    if len(picks) < read.n:
+        _raise_if_over(model)
+        _time_out(model, read, not _is_random(read) and not isinstance(read.strategy, Freshest))
+    _count_sample(model, client, [record for unit, _ in picks for record in unit], read.n)
+    return [
+        [
+            row_of(record, client)
+            | odds
+            | ({"data": _window_data(shown(unit), read.unit)} if overlapping else {})
+            for record in unit
+        ]
+        for unit, odds in picks
+    ]
+
+
+def _count_sample(model: Model, client: Client, records: list[Record], units: int) -> None:
+    if not model.settings["max_uses"] and not model.settings["samples_per_insert"]:
+        client.samples.update(record.id for record in records)
+        return
+    for record in records:
+        record.uses += 1
+    model.totals["sampled"] += units
+    model.ratio_samples += units
+    model.remove_spent(records)
+
+
+def scan(
+    model: Model, batch_size: int, epochs: int, offset: int, shard: tuple[int, int], drop_last: bool
+) -> list[list[Record]]:
+    rank, world = shard
+    own = model.visible[rank::world]
+    if drop_last:  # every rank then has as many whole batches
+        own = own[: len(model.visible) // world // batch_size * batch_size]
+    batches = []
+    for epoch in range(epochs):
+        left = own[max(offset - epoch * len(own), 0) :]
+        batches += [left[start : start + batch_size] for start in range(0, len(left), batch_size)]
+    return [batch for batch in batches if len(batch) == batch_size or not drop_last]

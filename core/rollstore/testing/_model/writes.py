@@ -1,0 +1,182 @@
+"""The model's rules for writes, room and settings."""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+from rollstore._errors import ConfigError, EndedError, FullError, RecordError, WaitTimeoutError
+from rollstore.testing._model.buffer import DEFAULTS, Client, Episode, Group, Model, Record, by_group
+
+Key = int | str | None
+
+
+class Write(NamedTuple):
+    """The arguments of one `write`, with metadata for each record."""
+
+    data: list[dict[str, Any]]
+    priority: list[float] | None
+    version: list[int | None]
+    group: list[Key]
+    group_size: int | None
+    episode: list[Key]
+    key: Key
+
+
+class Load(NamedTuple):
+    capacity: int
+    max_bytes: int
+    max_groups: int
+
+
+def size_of(data: dict[str, Any]) -> int:
+    return sum(size_of(value) if isinstance(value, dict) else value.nbytes for value in data.values())
+
+
+def _fits(model: Model, kept: list[Record], load: Load) -> bool:
+    held = Load(len(kept), sum(record.size for record in kept), len(by_group(kept)))
+    bounds = [model.settings[name] or math.inf for name in Load._fields]
+    return all(old + new <= bound for old, new, bound in zip(held, load, bounds, strict=True))
+
+
+def _victims(model: Model) -> list[list[Record]]:
+    """Groups in the order in which they make room: the consumed first, and never one that is leased."""
+    groups = [[each for each in members if each.visible] for members in by_group(model.records)]
+    consumed = [members for members in groups if all(each.consumed for each in members)]
+    unread = [
+        members
+        for members in groups
+        if members not in consumed and not any(each.anywhere("leased") for each in members)
+    ]
+    if model.settings["evict"] == "lowest_priority":
+        unread.sort(key=lambda members: max(each.priority for each in members if each.unread))
+    return consumed + unread if model.settings["on_full"] == "evict" else consumed
+
+
+def _make_room(model: Model, load: Load) -> bool:
+    victims, leaving = _victims(model), list[list[Record]]()
+    kept = model.visible
+    while not _fits(model, kept, load):
+        if not victims:
+            return False
+        leaving.append(victims.pop(0))
+        kept = [record for record in kept if record not in leaving[-1]]
+    for members in leaving:
+        model.remove(members)
+        if unread := [record for record in members if record.unread]:
+            model.totals["evicted"] += len(unread)
+            if unread[0].group:
+                unread[0].group.evicted = True
+    return True
+
+
+def _new_groups(model: Model, write: Write) -> int:
+    count = 0
+    for key, members in Counter(write.group).items():
+        if key is None:
+            count += members
+        elif write.group_size is None:
+            count += 1
+        elif group := model.open_groups.get(key):
+            if group.size != write.group_size:
+                raise RecordError
+            counted_already = any(record.visible for record in model.members(group))
+            count += math.ceil((group.arrived + members) / group.size) - counted_already
+        else:
+            count += math.ceil(members / write.group_size)
+    return count
+
+
+def _readers_are_behind(model: Model) -> bool:
+    if not model.settings["samples_per_insert"] or len(model.visible) < (model.settings["min_size"] or 1):
+        return False
+    owed, tolerance = model.samples_owed()
+    return owed > tolerance
+
+
+def write(model: Model, client: Client, write: Write) -> list[int]:
+    model.hear_from(client)
+    if write.key in model.keys:
+        return model.keys[write.key]
+    if model.stream == "ended":
+        raise EndedError
+    load = Load(len(write.data), sum(map(size_of, write.data)), _new_groups(model, write))
+    if not _fits(model, [], load._replace(capacity=max(len(write.data), write.group_size or 0))):
+        raise FullError
+    if _readers_are_behind(model):
+        raise WaitTimeoutError
+    largest = max((record.priority for record in model.visible), default=1.0)
+    if not _make_room(model, load):
+        raise FullError if model.settings["on_full"] == "error" else WaitTimeoutError
+    records = _store(model, client, write, write.priority or [largest] * len(write.data))
+    _share_fate(model, records)
+    ids = [record.id for record in records]
+    if write.key is not None:
+        model.keys[write.key] = ids
+    return ids
+
+
+def _store(model: Model, client: Client, write: Write, priorities: list[float]) -> list[Record]:
+    whole = {key: Group(key, count, count) for key, count in Counter(write.group).items() if key is not None}
+    records = []
+    for data, priority, version, group, episode in zip(
+        write.data, priorities, write.version, write.group, write.episode, strict=True
+    ):
+        status = dict.fromkeys(model.settings["subscriptions"], "ready")
+        record = Record(model.totals["written"], data, size_of(data), priority, version, status)
+        model.totals["written"] += 1
+        model.ratio_inserts += 1
+        if group is not None and write.group_size:
+            model.join_group(record, group, write.group_size)
+        elif group is not None:
+            record.group = whole[group]
+        if episode is not None:
+            record.episode = client.episodes.setdefault(episode, Episode())
+            record.episode.steps.append(record)
+            if data["terminated"] or data["truncated"]:
+                client.episodes.pop(episode).finished = True
+        if any(name not in data for name in model.settings["required_fields"]):
+            model.set_aside(record)
+        records.append(record)
+    model.records += records
+    return records
+
+
+def _share_fate(model: Model, records: list[Record]) -> None:
+    """Members that come after their group was evicted or found stale go the same way."""
+    for group in {record.group for record in records if record.group}:
+        if group.evicted:
+            model.totals["evicted"] += len(model.members(group))
+            model.remove(model.members(group))
+        for record in model.members(group):
+            for name in group.stale_for:
+                if record.status.get(name) == "ready":
+                    record.status[name] = "done"
+                    model.totals["stale"] += 1
+    model.clear_consumed()
+
+
+def must_deadlock(settings: dict[str, Any]) -> bool:
+    settings = DEFAULTS | settings
+    ratio, uses = settings["samples_per_insert"], settings["max_uses"]
+    if (settings["min_size"] or 0) > (settings["capacity"] or math.inf):
+        return True
+    never_evicts = any(settings[bound] for bound in Load._fields) and settings["on_full"] != "evict"
+    return bool(ratio and (ratio > (uses or math.inf) or (never_evicts and ratio != uses)))
+
+
+def reconfigure(model: Model, changes: dict[str, Any]) -> None:
+    old = model.settings
+    new = old | {name: DEFAULTS[name] if value is None else value for name, value in changes.items()}
+    if must_deadlock(new):
+        raise ConfigError
+    model.settings, names = new, new["subscriptions"]
+    model.leases = [lease for lease in model.leases if lease.subscription in names]
+    model.delays = [delay for delay in model.delays if delay.subscription in names]
+    for record in model.records:
+        first = "ready" if record.visible else "set_aside"
+        record.status = {name: record.status.get(name, first) for name in names}
+        record.failures = Counter({name: record.failures[name] for name in names})
+    model.clear_consumed()
+    if new["samples_per_insert"] != old["samples_per_insert"]:
+        model.ratio_inserts, model.ratio_samples = min(len(model.visible), new["min_size"] or 0), 0
+    _make_room(model, Load(0, 0, 0))

@@ -1,0 +1,44 @@
+"""The `demo` command. Every start of `rollstore` imports this module, so the work is imported late."""
+
+import json
+import signal
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from rollstore.plugins import hookimpl, require
+
+
+@hookimpl
+def rollstore_commands(app: typer.Typer) -> None:
+    app.command()(demo)
+
+
+def demo(
+    storage: Annotated[
+        str | None,
+        typer.Option(help="A URL, path or config file. By default, a temporary SQLite file.", metavar="URL"),
+    ] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Host the buffer in a running Ray cluster.")] = False,
+    steps: Annotated[int, typer.Option(min=10_000, help="How many steps to collect.")] = 100_000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Learn CartPole through a buffer, kill two processes on the way, and count what was lost."""
+    require("gymnasium", "rollstore demo")
+    from rollstore_contrib.demo._run import run
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    result = run(storage, steps, ray)
+    print(json.dumps(result) if as_json else _summary(result))
+    if result["lost"] or result["altered"]:
+        raise typer.Exit(1)
+
+
+def _summary(result: dict[str, Any]) -> str:
+    return (
+        "Mean return {mean_return:.1f} over {episodes} greedy episodes of the saved policy (at most 500).\n"
+        "Records: {written:,} written, {delivered:,} delivered, {lost:,} lost, {altered:,} altered, "
+        "checked against the collectors' logs.\n"
+        "{redelivered:,} records that the killed learner held were delivered again."
+    ).format(**result)

@@ -1,0 +1,58 @@
+"""A scratch buffer on the storage that the user chose."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from rollstore import Buffer, ConfigError, StorageConfig
+from rollstore.plugins import open_argument, redact, require
+
+_STORAGE_SETTINGS = {"storage_type", "path", "options", "name"}
+_LEASE_SECONDS = 2
+
+
+def join_ray() -> dict[str, str]:
+    """Connect to a running cluster, and return the environment in which a child finds the same one."""
+    ray = require("ray", "rollstore demo --ray")
+    no_cluster = ConfigError("--ray found no running cluster: run `ray start --head`, or set RAY_ADDRESS")
+    if os.environ.get("RAY_ADDRESS") == "local":  # Ray would start a new cluster
+        raise no_cluster
+    try:
+        ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
+    except ConnectionError as error:
+        raise no_cluster from error
+    return {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+
+
+@contextlib.contextmanager
+def scratch_buffer(storage: str, capacity: int, in_ray: bool) -> Iterator[Buffer]:
+    # None overrides what a config file says, so that it chooses the storage and nothing else.
+    names = {field.name for field in dataclasses.fields(StorageConfig)} - _STORAGE_SETTINGS
+    settings: dict[str, Any] = dict.fromkeys(names)
+    name = f"demo-{secrets.token_hex(4)}"
+    if _exists(storage, name, settings):  # a plain JSONL file gives its lines to a buffer of any name
+        raise ConfigError(f"{redact(storage)} holds records that the demo would use up: choose a new file")
+    settings |= {"capacity": capacity, "lease_seconds": _LEASE_SECONDS}
+    if in_ray:
+        settings |= {"wrap_in_ray": True, "ray_namespace": "rollstore-demo"}
+    buffer = open_argument(storage, name, **settings)
+    try:
+        if buffer.sharing in ("private", "process"):
+            raise ConfigError(
+                f"the demo runs several processes, which cannot share {redact(storage)}. "
+                "Add --ray to host the buffer in a running Ray cluster, or choose other storage"
+            )
+        yield buffer
+    finally:
+        with buffer, contextlib.suppress(NotImplementedError):
+            buffer.destroy()
+
+
+def _exists(storage: str, name: str, settings: dict[str, Any]) -> bool:
+    with contextlib.suppress(ConfigError), open_argument(storage, name, **settings | {"create": False}):
+        return True
+    return False

@@ -1,0 +1,181 @@
+"""From a path, folder, glob or URL to open, decompressed files and their formats."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import posixpath
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Generator, Iterator
+from typing import IO, Any
+
+from rollstore import ConfigError, RollstoreError
+from rollstore.plugins import file_format, file_formats, redact
+from rollstore_contrib.data._format import DataError, Format, Options, Source
+from rollstore_contrib.data._limits import Limits
+
+COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
+_COMPRESSED = {rb"\x1f\x8b": ".gz", rb"BZh\d1AY&SY": ".bz2", rb"\xfd7zXZ": ".xz"}
+_SIGNATURES = {b"PAR1": "parquet", b"\x89HDF": "hdf5", b"SQLite format 3": "sqlite", b"ARROW1": "arrow"}
+_UNREADABLE = {
+    rb"\x80[\x02-\x05]": "a pickle, which could run code. Load it yourself, if you trust it, for import_data",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook: save it as CSV",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard: decompress it first",
+    rb"\x93NUMPY": "one array without names: save the columns together with np.savez",
+    rb"version https://git-lfs": "a Git LFS pointer: fetch the data with git lfs pull",
+}
+_NOT_DATA = re.compile(r"(^|/)([._][^/]*/.*|[._][^/]*|(metadata|dataset_info|dataset_infos|state)\.json)$")
+_ARCHIVE_DEPTH = 3
+
+
+def is_file_system(scheme: str) -> bool:
+    import fsspec
+
+    return scheme.partition("::")[0] in fsspec.available_protocols()
+
+
+def new_format(name: str) -> Format:
+    return file_format(name)()  # type: ignore[no-any-return]
+
+
+def format_by_suffix(path: str) -> str | None:
+    stem, suffix = posixpath.splitext(path.lower().partition("?")[0] if "://" in path else path.lower())
+    path = stem if suffix in COMPRESSIONS else stem + suffix
+    # The format that has the suffix as its name comes first, which spares loading the others.
+    for name in sorted(file_formats(), key=lambda name: not path.endswith(f".{name}")):
+        with contextlib.suppress(ConfigError):  # a broken plugin must not take the other formats with it
+            if path.endswith(tuple(file_format(name).suffixes)):
+                return name
+    return None
+
+
+def sources(url: str, options: Options) -> Generator[tuple[Source, Format]]:
+    import fsspec
+
+    name = redact(url)
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+        if system.isfile(path):
+            paths = [path]
+        elif system.isdir(path):
+            paths = _data_files(system.find(path), path.rstrip("/"), options)
+        else:
+            paths = sorted(filter(system.isfile, system.glob(path)), key=natural_order)
+        if not paths:
+            raise DataError(f"{name}: {'it holds no data files' if system.isdir(path) else 'no such file'}")
+        for each in paths:
+            name = redact(url if each == path else system.unstrip_protocol(each).removeprefix("file://"))
+            with system.open(each, "rb") as file:
+                yield from _unpacked(name, file, options, 0)
+    except RollstoreError:
+        raise
+    except Exception as error:  # each file system and decompressor has errors of its own
+        raise DataError(f"{name}: {redact(str(error)) or repr(error)}. Nothing was imported.") from error
+
+
+def natural_order(path: str) -> list[Any]:
+    """So that part-2 comes before part-10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]{1,99})", path))]
+
+
+def _data_files(paths: list[str], root: str, options: Options) -> list[str]:
+    """Folders also hold notes, markers and checksums."""
+    shown = sorted((path for path in paths if not _NOT_DATA.search(path[len(root) :])), key=natural_order)
+    chosen = [path for path in shown if path.lower().endswith(".zip") or format_by_suffix(path)]
+    if not chosen and (options.format or len(shown) == 1):
+        return shown
+    if skipped := [posixpath.basename(path) for path in shown if path not in set(chosen)]:
+        options.report.warnings.append(
+            f"Skipped {len(skipped):,} files that are in no known format, such as {skipped[0]}."
+        )
+    return chosen
+
+
+def _unpacked(name: str, file: IO[bytes], options: Options, depth: int) -> Iterator[tuple[Source, Format]]:
+    if depth > _ARCHIVE_DEPTH:
+        raise ValueError("it is an archive within too many archives")
+    with contextlib.ExitStack() as stack:
+        if not file.seekable() or getattr(file, "size", 0) is None:
+            file = stack.enter_context(local_copy(file))
+        head = file.read(64)
+        file.seek(0)
+        suffix = next((suffix for start, suffix in _COMPRESSED.items() if re.match(start, head)), None)
+        if suffix is not None:
+            inner = stack.enter_context(COMPRESSIONS[suffix].open(file))
+            yield from _unpacked(name, _bounded(inner, options.limits), options, depth + 1)
+        elif head.startswith(b"PK\x03\x04") and not _claims_zip(name):
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            yield from _members(name, archive, file, options, depth)
+        else:
+            format = options.format or _detected(name, head)
+            if depth and format not in ("jsonl", "csv"):  # seeking backwards would decompress it again
+                file = stack.enter_context(local_copy(file))
+            yield Source(name, file, options), new_format(format)
+
+
+def _claims_zip(name: str) -> bool:
+    """Whether the zip file is a format of its own, as NPZ is, and not a wrapping."""
+    return not name.lower().endswith(".zip") and format_by_suffix(name) not in (None, "jsonl", "csv")
+
+
+def _members(
+    name: str, archive: zipfile.ZipFile, file: IO[bytes], options: Options, depth: int
+) -> Iterator[tuple[Source, Format]]:
+    options.limits.check("archive_bytes", sum(each.file_size for each in archive.infolist()), "the archive")
+    names = [each.filename for each in archive.infolist() if not each.is_dir()]
+    if "[Content_Types].xml" in names:
+        raise ValueError("it is an Excel workbook: save it as CSV")
+    if any(each.endswith("/data.pkl") for each in names):
+        raise ValueError("torch.save wrote it, and it could run code. Load it yourself for import_data")
+    if all(each.endswith(".npy") for each in names):
+        yield Source(name, file, options), new_format("npz")
+        return
+    if not (members := _data_files(names, "", options)):
+        raise ValueError("it holds no data files")
+    for member in members:
+        with archive.open(member) as inner:
+            yield from _unpacked(f"{name}/{member}", inner, options, depth + 1)
+
+
+def _detected(name: str, head: bytes) -> str:
+    """What a binary file starts with counts for more than its name."""
+    if by_content := next((format for start, format in _SIGNATURES.items() if head.startswith(start)), None):
+        named = format_by_suffix(name)
+        return named if named and named not in (*_SIGNATURES.values(), "jsonl", "csv", "npz") else by_content
+    if (named := format_by_suffix(name)) not in (None, "jsonl", "csv"):
+        return str(named)
+    for start, what in _UNREADABLE.items():
+        if re.match(start, head):
+            raise ValueError(f"it is {what}")
+    return named or ("jsonl" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"[{" else "csv")
+
+
+@contextlib.contextmanager
+def local_copy(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    with tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield copy
+
+
+def _bounded(file: IO[bytes], limits: Limits) -> IO[bytes]:
+    class Bounded(io.RawIOBase):
+        def readinto(self, into: Any) -> int:
+            count: int = file.readinto(into)  # type: ignore[attr-defined]
+            limits.check("archive_bytes", file.tell(), "the decompressed file")
+            return count
+
+        def seek(self, offset: int, whence: int = 0) -> int:
+            return file.seek(offset, whence)
+
+        def readable(self) -> bool:
+            return True
+
+        def seekable(self) -> bool:
+            return True
+
+    return io.BufferedReader(Bounded(), 1 << 16)

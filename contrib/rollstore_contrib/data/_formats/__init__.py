@@ -1,0 +1,1 @@
+"""The built-in formats. Each is imported only when a file needs it."""

@@ -1,0 +1,115 @@
+"""Finds the reader for whatever the user gave as a source."""
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+from rollstore import Batch, ConfigError
+from rollstore.plugins import redact, require
+from rollstore_contrib.data import _files
+from rollstore_contrib.data._blocks import BLOCK_ROWS, Block, column_of, length_of, storable
+from rollstore_contrib.data._format import Options, Source
+from rollstore_contrib.data._gathering import gathered
+from rollstore_contrib.data._handles import Named, buffer_records
+from rollstore_contrib.data._names import usual_field
+from rollstore_contrib.data._trajectories import episode_block
+
+_DATABASES = {"sqlite", "postgresql", "postgres", "mysql", "mariadb", "duckdb", "mssql", "oracle"}
+
+
+def blocks_of(given: Any, options: Options) -> Generator[Block]:
+    if isinstance(given, os.PathLike):
+        given = os.fspath(given)
+    if isinstance(given, list | tuple) and given and all(isinstance(g, str | os.PathLike) for g in given):
+        for each in given:
+            yield from blocks_of(each, options)
+    elif isinstance(given, str) and not _is_buffer(given, options) and not _is_database(given, options):
+        with contextlib.closing(_files.sources(given, options)) as sources:
+            for source, format in sources:
+                yield from gathered(_read(format, source), source)
+    else:
+        name = redact(given) if isinstance(given, str) else f"the {type(given).__name__}"
+        source = Source(name, io.BytesIO(), options)
+        yield from gathered(_items(given, source), source)
+
+
+def _read(format: Any, source: Source) -> Iterator[Any]:
+    yield from format.read(source)  # as a generator, so that even an early error gets its place
+
+
+def _is_buffer(text: str, options: Options) -> bool:
+    if options.format is not None:
+        return options.format == "buffer"
+    return text.startswith(("redis://", "rediss://")) or text.lower().endswith((".yaml", ".yml", ".toml"))
+
+
+def _is_database(text: str, options: Options) -> bool:
+    scheme, separator, _ = text.partition("://")
+    if not separator:
+        return text.lower().endswith(".duckdb")
+    asked = options.table is not None or options.query is not None
+    return scheme.partition("+")[0] in _DATABASES or (asked and not _files.is_file_system(scheme))
+
+
+def _items(given: Any, source: Source) -> Iterator[Any]:
+    options, library = source._options, type(given).__module__.partition(".")[0]
+    if _is_buffer(given, options) if isinstance(given, str) else hasattr(given, "update_priorities"):
+        yield from buffer_records(Named(given, options.table) if isinstance(given, str) else given)
+    elif isinstance(given, str) or library == "sqlalchemy":
+        from rollstore_contrib.data._formats.sql import read_database
+
+        yield from read_database(given, source)
+    elif isinstance(given, Batch):
+        yield given
+    elif isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        yield from _frame_blocks(given)
+    elif library in ("ray", "datasets", "pyarrow") or hasattr(given, "__arrow_c_stream__"):
+        from rollstore_contrib.data._formats.arrow import read_table
+
+        for table in _arrow_tables(given, library, options):
+            yield from read_table(table, source)
+    elif isinstance(given, Mapping):
+        columns = column_of(given)
+        steps = min((length_of(columns[name]) for name in columns if usual_field(name)), default=-2)
+        yield from episode_block(columns, steps).parts(BLOCK_ROWS)
+    elif isinstance(given, Iterable) and not isinstance(given, bytes | io.IOBase):
+        yield from given
+    else:
+        raise ConfigError(f"cannot import {source.name}: give a path, a URL, a data set, a buffer or records")
+
+
+def _frame_blocks(frame: Any) -> Iterator[Block]:
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index()
+    if not frame.columns.is_unique:
+        raise ValueError(f"two columns are named {frame.columns[frame.columns.duplicated()][0]!r}")
+    for start in range(0, len(frame), BLOCK_ROWS):
+        columns = {}
+        for name, series in frame.iloc[start : start + BLOCK_ROWS].items():
+            plain = getattr(series.dtype, "char", "O") != "O" and series.dtype.kind in "biufc"
+            items = series if plain else series.astype(object).where(series.notna(), None)
+            columns[str(name)] = series.to_numpy() if plain else storable(items.tolist())
+        yield Block.of_columns(columns)
+
+
+def _arrow_tables(given: Any, library: str, options: Options) -> Iterator[Any]:
+    if library == "ray":
+        execution = given.context.execution_options
+        before, execution.preserve_order = execution.preserve_order, True  # steps must stay in order
+        try:
+            yield from given.iter_batches(batch_size=None, batch_format="pyarrow")
+        finally:
+            execution.preserve_order = before
+    elif library == "datasets":
+        if isinstance(given, Mapping):
+            if options.table not in given and (options.table is not None or len(given) != 1):
+                raise ConfigError(f"choose one of the splits {', '.join(given)} with table=")
+            given = given[options.table or next(iter(given))]
+        yield from given.with_format("arrow").iter(BLOCK_ROWS // 4)
+    elif hasattr(given, "to_batches"):
+        yield from given.to_batches()
+    else:
+        yield from require("pyarrow", "importing Arrow data").RecordBatchReader.from_stream(given)

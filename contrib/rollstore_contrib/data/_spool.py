@@ -1,0 +1,31 @@
+"""Keeps what a first pass has read on disk for a second one."""
+
+import contextlib
+import pickle
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+
+class Spool:
+    """Its file has no name and holds only what this process put there, so it is safe to unpickle."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._count = 0
+
+    def add(self, item: Any) -> bytes:
+        data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+        self._file.write(data)
+        self._count += 1
+        return data
+
+    def __iter__(self) -> Iterator[Any]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
+
+
+@contextlib.contextmanager
+def spool() -> Iterator[Spool]:
+    with tempfile.TemporaryFile() as file:
+        yield Spool(file)

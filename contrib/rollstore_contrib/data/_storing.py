@@ -1,0 +1,142 @@
+"""Writes checked blocks to the buffer: all of them or, after a failure, none."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import re
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rollstore import Batch, Buffer, FullError, RecordError, WaitTimeoutError
+from rollstore_contrib.data._blocks import Block, is_dense, is_gap, items_of, rows_per_block, weight
+from rollstore_contrib.data._episodes import NO_LANE
+from rollstore_contrib.data._names import METADATA
+
+_SHARE_OF_ROOM = 4  # a write that needed the whole buffer would wait for readers to empty it
+
+
+class Storer:
+    def __init__(self, buffer: Buffer, timeout: float | None) -> None:
+        self._buffer, self._timeout = buffer, timeout
+        self._settings = buffer.stats()["settings"]
+        self._group_sizes = Counter[Any]()
+
+    def check(self, block: Block) -> None:
+        """The first pass. A group without a stated size is all the rows that have its key."""
+        columns = block.columns
+        for argument, name in METADATA.items():
+            if name in columns and argument != "episode":
+                columns[name] = [_plain(item) for item in items_of(columns[name])]
+        for row, key in enumerate(columns.get(METADATA["group"], ())):
+            if key is not None and not isinstance(key, int | str):
+                raise block.error(row, f"a group must be text or a whole number, got {key!r}")
+            if key is not None and METADATA["group_size"] not in columns:
+                self._group_sizes[key] += 1
+
+    def store(self, blocks: Callable[[], Iterator[Block]], digest: str, done: Callable[[int], None]) -> None:
+        def writes() -> Iterator[Block]:
+            return (part for block in blocks() for part in block.parts(self._rows_per_write(block)))
+
+        with _Journal(f"{self._buffer!r} {digest}") as journal:
+            if killed := journal.unfinished():
+                # Writing again with the same keys gives the ids of what that run stored, and only those.
+                attempt, count = killed
+                for number, block in enumerate(itertools.islice(writes(), count)):
+                    with contextlib.suppress(FullError, WaitTimeoutError):
+                        self._buffer.delete(self._write(block, attempt, number, 0))
+            attempt, written, total = secrets.randbits(62), [], 0
+            try:
+                for number, block in enumerate(writes()):
+                    journal.begin(attempt, number + 1)
+                    written.append(_compact(self._write(block, attempt, number, self._timeout)))
+                    total += block.length
+                    done(total)
+            except BaseException as error:
+                for ids in written:
+                    self._buffer.delete(np.asarray(ids, np.int64))
+                if isinstance(error, ValueError | FullError | WaitTimeoutError):  # no write is in doubt
+                    journal.clear()
+                if isinstance(error, FullError | WaitTimeoutError):
+                    text = str(error).removesuffix(" Nothing was written.")
+                    raise type(error)(
+                        f"{text} The import was undone. Raise the capacity, set on_full='evict', or start "
+                        "a reader and give a longer --timeout."
+                    ) from None
+                raise
+            journal.clear()
+
+    def _rows_per_write(self, block: Block) -> int:
+        row_bytes = weight(block.columns) / block.length
+        bounds = [self._settings["capacity"], self._settings["max_groups"]]
+        bounds.append(self._settings["max_bytes"] and self._settings["max_bytes"] // max(row_bytes, 1))
+        fitting = (max(1, int(bound) // _SHARE_OF_ROOM) for bound in bounds if bound is not None)
+        return min([rows_per_block(row_bytes), *fitting])
+
+    def _write(self, block: Block, attempt: int, number: int, timeout: float | None) -> np.ndarray:
+        columns = block.columns
+        metadata = {argument: columns.pop(name) for argument, name in METADATA.items() if name in columns}
+        if "episode" in metadata:  # offset, so as not to continue an episode that this handle has open
+            lanes = metadata["episode"].tolist()
+            metadata["episode"] = [None if lane == NO_LANE else attempt + lane for lane in lanes]
+        if "group" in metadata and "group_size" not in metadata:
+            metadata["group_size"] = [self._group_sizes.get(key) for key in metadata["group"]]
+        try:
+            data = Batch(columns) if columns and is_dense(columns) else block.records()
+            return self._buffer.write(data, **metadata, key=f"import {attempt} {number}", timeout=timeout)
+        except RecordError as error:
+            match = re.fullmatch(r"(?:record (\d+)[,:] )?(.*?)(?:\. Nothing was \w+\.)?", str(error), re.S)
+            assert match is not None
+            raise block.error(min(int(match[1] or 0), block.length - 1), match[2]) from None
+
+
+def _plain(item: Any) -> Any:
+    item = item.item() if isinstance(item, np.generic) else item
+    if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
+        return int(item)
+    return None if is_gap(item) else item
+
+
+def _compact(ids: np.ndarray) -> np.ndarray | range:
+    return range(ids[0], ids[-1] + 1) if len(ids) and (np.diff(ids) == 1).all() else ids
+
+
+class _Journal:
+    """A file in the user's cache that outlives an import which is killed, and says how far it came."""
+
+    def __init__(self, identity: str) -> None:
+        self._name = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
+        self._file: IO[bytes] | None = None
+
+    def __enter__(self) -> "_Journal":
+        with contextlib.suppress(OSError, RuntimeError), contextlib.ExitStack() as opened:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollstore", "imports")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / self._name).touch()
+            file = opened.enter_context(open(folder / self._name, "r+b", buffering=0))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # if it is held, that import is alive
+            self._file = file
+            opened.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def unfinished(self) -> tuple[int, int] | None:
+        match = self._file and re.fullmatch(rb"(\d{20}) (\d{20})", self._file.read())
+        return (int(match[1]), int(match[2])) if match else None
+
+    def begin(self, attempt: int, writes: int) -> None:
+        if self._file is not None:
+            os.pwrite(self._file.fileno(), b"%020d %020d" % (attempt, writes), 0)
+
+    def clear(self) -> None:
+        if self._file is not None:
+            Path(self._file.name).unlink(missing_ok=True)

@@ -4,7 +4,7 @@ import os
 import secrets
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import require
@@ -28,7 +28,7 @@ class JsonlBackend(Backend):
     """
 
     durable = True
-    sharing = "host"
+    sharing: Literal["process", "host"] = "host"
 
     def __init__(
         self,

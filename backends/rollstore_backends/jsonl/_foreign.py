@@ -27,6 +27,8 @@ def _content(line: bytes) -> bytes:
 
 def _record(content: bytes) -> dict[str, Any]:
     """Raises ValueError with the cause."""
+    if content.startswith(b"["):
+        raise ValueError("expected a JSON object, got an array (jq -c '.[]' turns one into lines)")
     try:
         try:
             value = msgspec.json.decode(content)

@@ -227,7 +227,8 @@ class _LocalJournal(Journal):
         size = self._files.size(self.file) or 0
         if size < self.ledger.end:
             raise CorruptionError(
-                f"{self.file} has {size} of its {self.ledger.end} bytes. To start afresh, remove {self.folder}"
+                f"{self.file} has {size} of its {self.ledger.end} bytes. "
+                f"To start afresh, remove {self.folder}"
             )
         if size > self.ledger.end:
             self.undo_unfinished()

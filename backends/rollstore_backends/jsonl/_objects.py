@@ -143,7 +143,7 @@ class _ObjectJournal(Journal):
             raise self._second_writer()
         # The number is also free if another process has rewritten the journal since, removing our base.
         if self._bases and self._files.size(_segment(self.folder, self._bases[-1])) is None:
-            self._files.fs.rm_file(file)
+            self._files.fs.rm_file(file)  # but not the lines: that process may have read the segment first
             raise self._second_writer()
         if isinstance(item, Ledger):
             self._bases.append(self._newest + 1)

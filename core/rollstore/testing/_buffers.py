@@ -1,6 +1,7 @@
 """Examples through `Buffer` of what the model cannot show: odd values, real waits and real time."""
 
 import time
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,11 @@ from rollstore.testing._workers import in_thread
 from rollstore.units import Groups
 
 
-def _two_handles(scratch: Scratch, **settings: object) -> tuple[Buffer, Buffer]:
+def _two_handles(scratch: Scratch, **settings: Any) -> tuple[Buffer, Buffer]:
     """The same one twice, where there can be no other."""
     name = scratch.name()
     first = scratch.buffer(name, **settings)
-    return first, first if scratch.sharing == "private" and not scratch.in_ray else scratch.buffer(name)
+    return first, scratch.buffer(name) if scratch.has_handles else first
 
 
 def round_trip(scratch: Scratch) -> None:

@@ -90,7 +90,7 @@ def exact_values(scratch: Scratch) -> None:
     keyed = dict(zip(chunk_keys(1, 1, len(chunks)), chunks, strict=True))
     backend.append(b"header", keyed)
     expect_chunks(backend, keyed)
-    if scratch.sharing != "private":
+    if scratch.has_handles:
         expect_chunks(scratch.backend(name), keyed)
 
 
@@ -219,6 +219,17 @@ def listed_names(scratch: Scratch) -> None:
     expect_equal("names()", [name for name in backend.names() if name in (present, absent)], [present])
 
 
+def listed_keys(scratch: Scratch) -> None:
+    """`chunk_keys` lists just this buffer's chunks."""
+    if not scratch.has("chunk_keys"):
+        raise NotApplicable("the backend has no chunk_keys()")
+    append_some(scratch.backend(scratch.name()), 1, writer=2)
+    backend = scratch.backend(scratch.name())
+    dropped, *kept = all_chunks(append_some(backend, 2))
+    backend.drop([dropped])
+    expect_equal("chunk_keys()", sorted(backend.chunk_keys()), sorted(kept))
+
+
 def destroy(scratch: Scratch) -> None:
     """`destroy` removes one buffer and leaves the others."""
     if not scratch.has("destroy"):
@@ -262,7 +273,7 @@ def wait(scratch: Scratch) -> None:
     append_some(backend, 1)
     in_thread("wait(1, 0.05) on a still log", backend.wait, 1, 0.05)()
     in_thread("wait(0, ...) on a log with a header", backend.wait, 0, 2 * PATIENCE)()
-    writers = [backend] if scratch.sharing == "private" else [backend, scratch.backend(name)]
+    writers = [backend, scratch.backend(name)] if scratch.has_handles else [backend]
     for position, writer in enumerate(writers, 1):
         woken = in_thread("a wait, after an append,", backend.wait, position, 2 * PATIENCE)
         time.sleep(0.05)
@@ -300,6 +311,7 @@ GUARANTEES = [
     drop,
     separate_names,
     listed_names,
+    listed_keys,
     destroy,
     shared_view,
     wait,

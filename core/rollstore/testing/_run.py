@@ -1,11 +1,14 @@
 """Runs the guarantees, as one function or as pytest tests."""
 
+import contextlib
+import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
 from rollstore._arguments import whole_number
 from rollstore._config import StorageConfig, Target, make_config
+from rollstore._engine.waiting import logger
 from rollstore._errors import ConfigError
 from rollstore._names import unknown
 from rollstore._secrets import redact, scrub, secrets_in
@@ -13,7 +16,7 @@ from rollstore.testing import _buffers, _contract, _races
 from rollstore.testing._expecting import NotApplicable, describe
 from rollstore.testing._model import guarantees as model
 from rollstore.testing._report import Report, Result
-from rollstore.testing._scratch import Scratch
+from rollstore.testing._scratch import PREFIX, Scratch
 
 Guarantee = Callable[[Scratch], str | None]
 
@@ -53,6 +56,20 @@ def check(
     return Report(redact(config.path) or config.storage_type, seed, tuple(results))
 
 
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Scratch buffers are jammed and starved on purpose."""
+
+    def about_others(record: logging.LogRecord) -> bool:
+        return PREFIX not in record.getMessage()
+
+    logger.addFilter(about_others)
+    try:
+        yield
+    finally:
+        logger.removeFilter(about_others)
+
+
 def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes: list[str]) -> Result:
     outcome: Literal["passed", "failed", "skipped"]
     started = time.monotonic()
@@ -61,7 +78,7 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
             raise NotApplicable("it tests the backend itself: run without wrap_in_ray")
         if causes and guarantee not in _contract.GUARANTEES:
             raise NotApplicable(f"it builds on {causes[0]}, which failed")
-        with scratch:
+        with scratch, _without_warnings():
             outcome, detail = "passed", guarantee(scratch) or ""
     except NotApplicable as reason:
         outcome, detail = "skipped", str(reason)

@@ -15,6 +15,7 @@ from rollstore._engine.storage import Storage
 from rollstore._errors import ConfigError
 from rollstore._hooks import Hooks
 from rollstore._names import check_arguments
+from rollstore._ray import shutdown
 from rollstore._registry import find_backend
 from rollstore.testing._expecting import NotApplicable
 
@@ -74,8 +75,13 @@ class Scratch:
         """Whether the backend overrides an optional method."""
         return getattr(self.kind, method) is not getattr(Backend, method)
 
+    @property
+    def has_handles(self) -> bool:
+        """Whether several can open one buffer."""
+        return self.in_ray or self.sharing != "private"
+
     def needs_handles(self) -> None:
-        if self.sharing == "private" and not self.in_ray:
+        if not self.has_handles:
             raise NotApplicable("a private backend has one handle")
 
     def needs_processes(self) -> None:
@@ -99,8 +105,13 @@ class Scratch:
         self.at_end(backend.close)
         return backend
 
-    def buffer(self, name: str, **settings: Any) -> Buffer:
-        buffer = rollstore.open(self.config(name, **settings))
+    def buffer(self, name: str, snapshot: str | None = None, **settings: Any) -> Buffer:
+        config, names = self.config(name, **settings), self._blocks[-1][1]
+        buffer = rollstore.restore(snapshot, config) if snapshot else rollstore.open(config)
+        if self.in_ray and name in names:  # only the actors know all that they have stored
+            names.remove(name)
+            last = rollstore.open(self.config(name))
+            self.at_end(last.destroy if self.has("destroy") else lambda: shutdown(last))
         self.at_end(buffer.close)
         return buffer
 
@@ -120,10 +131,6 @@ class Scratch:
             opened.close()
 
     def _destroy(self, name: str) -> None:
-        config = self.config(name)
-        if self.in_ray and (shutdown := getattr(rollstore, "shutdown", None)):
-            with contextlib.suppress(ConfigError):  # no actor was started under this name
-                shutdown(config)
-        backend = self._storage.call_once(open_backend, config)
+        backend = self._storage.call_once(open_backend, self.config(name))
         with contextlib.closing(backend), contextlib.suppress(NotImplementedError):
             backend.destroy()

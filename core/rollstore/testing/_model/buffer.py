@@ -1,9 +1,9 @@
 """What the model holds, and the life of records, leases and the stream."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollstore._errors import LeaseLostError, RollstoreError
 
@@ -17,6 +17,21 @@ DEFAULTS: dict[str, Any] = {
     "required_fields": [],
     "min_writers": 1,
 }
+
+
+Key = int | str | None
+
+
+class Write(NamedTuple):
+    """The arguments of one `write`, with metadata for each record."""
+
+    data: list[dict[str, Any]]
+    priority: list[float] | None
+    version: list[int | None]
+    group: list[Key]
+    group_size: int | None
+    episode: list[Key]
+    key: Key
 
 
 @dataclass(eq=False)
@@ -87,6 +102,16 @@ class Holding:
     delay: float = 0
 
 
+@dataclass(eq=False)
+class Waiting:
+    """A write that may have to wait for room."""
+
+    client: Client
+    write: Write
+    required_fields: list[str] | None = None  # as they were when it started
+    outcome: list[int] | RollstoreError | None = None
+
+
 def by_group(records: Iterable[Record]) -> list[list[Record]]:
     """In the order of their first members. A record without a group is a group of one."""
     groups: dict[object, list[Record]] = {}
@@ -96,7 +121,10 @@ def by_group(records: Iterable[Record]) -> list[list[Record]]:
 
 
 class Model:
-    def __init__(self, settings: dict[str, Any]) -> None:
+    """`admit` lets waiting writes in, and is called after each change that could make room."""
+
+    def __init__(self, settings: dict[str, Any], admit: Callable[["Model"], None]) -> None:
+        self.admit = lambda: admit(self)
         self.settings = DEFAULTS | settings
         self.records: list[Record] = []
         self.open_groups: dict[int | str, Group] = {}
@@ -104,6 +132,7 @@ class Model:
         self.clients: list[Client] = []
         self.leases: list[Holding] = []
         self.delays: list[Holding] = []
+        self.waiting: list[Waiting] = []
         self.stream = "open"
         self.acquisitions = 0
         self.totals = dict.fromkeys(
@@ -156,7 +185,7 @@ class Model:
             "bytes": sum(record.size for record in self.visible),
             "groups": len(by_group(self.visible)),
             "incomplete_groups": len(self.open_groups),
-            "waiting_writes": 0,
+            "waiting_writes": len(self.waiting),
             "writers": self.writers,
             "stream": self.stream,
             "min_version": min(versions, default=None),
@@ -182,10 +211,15 @@ class Model:
                 record.status[lease.subscription] = "done"
             self.remove_spent([record for record in records if record.consumed])
         self.clear_consumed()
+        self.admit()
 
     def give_back(self, lease: Holding, failed: bool = False, delay: float = 0) -> None:
         if lease not in self.leases:
             raise LeaseLostError
+        self._end_lease(lease, failed, delay)
+        self.admit()
+
+    def _end_lease(self, lease: Holding, failed: bool, delay: float = 0) -> None:
         self.leases.remove(lease)
         name, most = lease.subscription, self.settings["max_deliveries"]
         for record in self.stored(lease.records):
@@ -198,6 +232,10 @@ class Model:
         if delay:
             self.delays.append(Holding(name, lease.records, delay=delay))
 
+    def withdraw(self, writes: list[Waiting]) -> None:
+        self.waiting = [each for each in self.waiting if each not in writes]
+        self.admit()
+
     def update_priorities(self, ids: list[int], priorities: list[float]) -> None:
         latest = dict(zip(ids, priorities, strict=True))
         for record in self.records:
@@ -206,6 +244,7 @@ class Model:
     def delete(self, ids: list[int]) -> int:
         doomed = [record for record in self.records if record.id in ids]
         self.remove(doomed)
+        self.admit()
         return len(doomed)
 
     def join_group(self, record: Record, key: int | str, size: int) -> None:
@@ -232,13 +271,15 @@ class Model:
             if group and not group.complete and group not in self.open_groups.values():
                 for record in members:  # they timed out, and now wait for the rest again
                     self.join_group(record, group.key, group.size)
+        self.admit()
         return len(records)
 
-    def _give_up_on_groups(self) -> None:
-        for group in self.open_groups.values():
-            for record in self.members(group):
-                self.set_aside(record)
-        self.open_groups = {}
+    def _give_up_on(self, groups: list[Group]) -> None:
+        for group in groups:
+            if self.open_groups.get(group.key) is group:
+                del self.open_groups[group.key]
+                for record in self.members(group):
+                    self.set_aside(record)
 
     def _count_as(self, client: Client, places: int, ending: str = "ended") -> None:
         before, client.counted = client.counted, places
@@ -247,7 +288,8 @@ class Model:
         elif places < before and not self.writers and self.acquisitions >= self.settings["min_writers"]:
             self.stream = ending
             if ending == "ended":
-                self._give_up_on_groups()
+                self._give_up_on(list(self.open_groups.values()))
+        self.admit()
 
     def hear_from(self, client: Client) -> None:
         self._count_as(client, client.acquired)
@@ -272,7 +314,8 @@ class Model:
 
     def _take_back(self, client: Client, failed: bool) -> None:
         for lease in [lease for lease in self.leases if lease.client is client]:
-            self.give_back(lease, failed)
+            self._end_lease(lease, failed)
+        self.waiting = [each for each in self.waiting if each.client is not client]
 
     def close(self, client: Client) -> None:
         self._take_back(client, failed=False)
@@ -281,6 +324,7 @@ class Model:
 
     def pass_time(self, seconds: float, silent: Client | None = None) -> None:
         """Spans are a thousand times apart, so one ends just the timers that are no longer than itself."""
+        old_groups = list(self.open_groups.values())
         for client in self.clients:
             if client is not silent:
                 self.hear_from(client)
@@ -292,7 +336,8 @@ class Model:
             for record in delay.records:
                 record.status[delay.subscription] = "ready"
         if seconds >= (self.settings["group_timeout"] or float("inf")):
-            self._give_up_on_groups()
+            self._give_up_on(old_groups)
+            self.admit()
 
     def restore(self, saved_by: Client) -> Client:
         for client in self.clients:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
+from rollstore.testing._model.buffer import Key, Write
 from rollstore.testing._model.reads import Freshest, Read
-from rollstore.testing._model.writes import Key, Write, must_deadlock
+from rollstore.testing._model.writes import must_deadlock
 from rollstore.units import Episodes, Groups, NStep, Slices
 
 # Each is a thousand times the last, so that no number of shorter spans in an example adds up to the next.

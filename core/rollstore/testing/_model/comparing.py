@@ -27,7 +27,7 @@ class Outcome(Generic[T]):
 
 def both_succeed(real: Outcome[Any], modelled: Outcome[Any]) -> bool:
     """False if both refuse in the same way."""
-    if type(real.error) is not type(modelled.error):
+    if not isinstance(real.error, type(modelled.error)):
         expected = type(modelled.error).__name__ if modelled.error else "success"
         raise Broken(f"expected {expected}, got {real.error or 'success'!r}")
     return real.error is None

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-import rollstore
+import numpy as np
+
 from rollstore._backend import Backend
 from rollstore._buffer import Buffer
+from rollstore._engine.interface import Steps
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import open_engine
@@ -37,6 +39,20 @@ def _engine(buffer: Buffer) -> LocalEngine:
     return cast(LocalEngine, buffer._handle.engine)
 
 
+def start_write(buffer: Buffer, data: Any, key: Any, group_size: Any, **metadata: Any) -> Steps[np.ndarray]:
+    """A write without a timeout, which goes on only at `advance`. A thread would make examples unrepeatable."""
+    return buffer._handle.write(buffer._handle.prepare(data, size=group_size, **metadata), key, None)
+
+
+def advance(write: Steps[np.ndarray]) -> list[int] | None:
+    """The ids, or None while it waits."""
+    try:
+        next(write)
+    except StopIteration as done:
+        return list(done.value.tolist())
+    return None
+
+
 class Handles:
     """In Ray they are ordinary handles on the real clock, and only `open` may be used."""
 
@@ -49,16 +65,14 @@ class Handles:
         """With a snapshot, this and all later handles are on a new buffer."""
         if snapshot:
             self._name = self._scratch.name()
-        config = self._scratch.config(self._name, **settings)
         if self._scratch.in_ray:
-            buffer = rollstore.restore(snapshot, config) if snapshot else rollstore.open(config)
-        else:
-            engine = open_engine(config, self._factory(), snapshot, clock=lambda: self._now)
-            if isinstance(engine.replica, LoggedReplica):
-                engine.replica.compaction.least_entries = _ENTRIES_BETWEEN_COMPACTIONS
-            buffer = Buffer(Handle(config, engine=engine))
-        self._scratch.at_end(buffer.close)
-        return buffer
+            return self._scratch.buffer(self._name, snapshot, **settings)
+        config = self._scratch.config(self._name, **settings)
+        engine = open_engine(config, self._factory(), snapshot, clock=lambda: self._now)
+        if isinstance(engine.replica, LoggedReplica):
+            engine.replica.compaction.least_entries = _ENTRIES_BETWEEN_COMPACTIONS
+        self._scratch.at_end(engine.close)
+        return Buffer(Handle(config, engine=engine))
 
     def _factory(self) -> Callable[..., Backend]:
         return lambda *args, **options: cast(Backend, _Unreliable(self._scratch.kind(*args, **options)))

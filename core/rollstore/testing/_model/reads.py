@@ -10,6 +10,7 @@ from rollstore._errors import ConfigError, EndOfStream, RecordError, WaitTimeout
 from rollstore.strategies import Candidates, Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
 from rollstore.testing._expecting import expect
 from rollstore.testing._model.buffer import Client, Holding, Model, Record, by_group
+from rollstore.testing._model.writes import readers_are_behind
 from rollstore.units import Episodes, Groups, NStep, Slices
 
 Unit = list[Record]
@@ -111,7 +112,7 @@ def _ranked(units: list[Unit], strategy: Any, client: Client) -> list[Unit]:
             return sorted(units, key=lambda unit: decay * uses(unit) - _priority(unit))
         case LeastUsed(ties=ties):
             return sorted(units if ties == "oldest" else units[::-1], key=uses)
-    return sorted(units[::-1], key=lambda unit: (-version(unit), uses(unit), _priority(unit)))
+    return sorted(units, key=lambda unit: (-version(unit), uses(unit), _priority(unit), -unit[0].id))
 
 
 def _odds(units: list[Unit], strategy: Any) -> list[Row]:
@@ -153,6 +154,7 @@ def _time_out(model: Model, read: Read, needs_n_at_once: bool) -> NoReturn:
 
 
 def _drop_stale(model: Model, subscription: str, min_version: int | None) -> None:
+    stale_before = model.totals["stale"]
     for members in by_group(model.records):
         ready = [record for record in members if record.status[subscription] == "ready"]
         if not all(_is_fresh(record, min_version) for record in ready):
@@ -161,7 +163,10 @@ def _drop_stale(model: Model, subscription: str, min_version: int | None) -> Non
                 record.status[subscription] = "done"
             if members[0].group:
                 members[0].group.stale_for.add(subscription)
-    model.clear_consumed()
+    if model.totals["stale"] > stale_before:
+        model.clear_consumed()
+        model.admit()
+        _drop_stale(model, subscription, min_version)
 
 
 def lease(
@@ -199,7 +204,7 @@ def _may_sample(model: Model) -> bool:
     if not model.settings["samples_per_insert"] or model.stream != "open":
         return True
     owed, tolerance = model.samples_owed()
-    return owed >= -tolerance
+    return owed >= -tolerance or bool(model.waiting)
 
 
 def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) -> list[list[Row]]:
@@ -219,9 +224,13 @@ def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) ->
     picks = _pick(units, allowed, read, client, drawn) if units and _may_sample(model) else []
     if len(picks) < read.n:
         _raise_if_over(model)
+        if model.waiting and readers_are_behind(model):  # or they and this reader would wait for each other
+            _count_sample(model, client, [], read.n)
+            model.admit()
+            return sample(model, client, read, drawn)
         _time_out(model, read, not _is_random(read) and not isinstance(read.strategy, Freshest))
     _count_sample(model, client, [record for unit, _ in picks for record in unit], read.n)
-    return [
+    rows = [
         [
             row_of(record, client)
             | odds
@@ -230,6 +239,8 @@ def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) ->
         ]
         for unit, odds in picks
     ]
+    model.admit()
+    return rows
 
 
 def _count_sample(model: Model, client: Client, records: list[Record], units: int) -> None:

@@ -4,22 +4,25 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from rollstore._errors import ConfigError, EndedError, FullError, RecordError, WaitTimeoutError
-from rollstore.testing._model.buffer import DEFAULTS, Client, Episode, Group, Model, Record, by_group
-
-Key = int | str | None
-
-
-class Write(NamedTuple):
-    """The arguments of one `write`, with metadata for each record."""
-
-    data: list[dict[str, Any]]
-    priority: list[float] | None
-    version: list[int | None]
-    group: list[Key]
-    group_size: int | None
-    episode: list[Key]
-    key: Key
+from rollstore._errors import (
+    ConfigError,
+    EndedError,
+    FullError,
+    RecordError,
+    RollstoreError,
+    WaitTimeoutError,
+)
+from rollstore.testing._model.buffer import (
+    DEFAULTS,
+    Client,
+    Episode,
+    Group,
+    Model,
+    Record,
+    Waiting,
+    Write,
+    by_group,
+)
 
 
 class Load(NamedTuple):
@@ -86,15 +89,16 @@ def _new_groups(model: Model, write: Write) -> int:
     return count
 
 
-def _readers_are_behind(model: Model) -> bool:
+def readers_are_behind(model: Model) -> bool:
     if not model.settings["samples_per_insert"] or len(model.visible) < (model.settings["min_size"] or 1):
         return False
     owed, tolerance = model.samples_owed()
     return owed > tolerance
 
 
-def write(model: Model, client: Client, write: Write) -> list[int]:
-    model.hear_from(client)
+def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | None:
+    """None if it has to wait."""
+    write = waiting.write
     if write.key in model.keys:
         return model.keys[write.key]
     if model.stream == "ended":
@@ -102,12 +106,14 @@ def write(model: Model, client: Client, write: Write) -> list[int]:
     load = Load(len(write.data), sum(map(size_of, write.data)), _new_groups(model, write))
     if not _fits(model, [], load._replace(capacity=max(len(write.data), write.group_size or 0))):
         raise FullError
-    if _readers_are_behind(model):
-        raise WaitTimeoutError
+    if not first_in_line or readers_are_behind(model):
+        return None
     largest = max((record.priority for record in model.visible), default=1.0)
     if not _make_room(model, load):
-        raise FullError if model.settings["on_full"] == "error" else WaitTimeoutError
-    records = _store(model, client, write, write.priority or [largest] * len(write.data))
+        if model.settings["on_full"] == "error":
+            raise FullError
+        return None
+    records = _store(model, waiting, write.priority or [largest] * len(write.data))
     _share_fate(model, records)
     ids = [record.id for record in records]
     if write.key is not None:
@@ -115,7 +121,44 @@ def write(model: Model, client: Client, write: Write) -> list[int]:
     return ids
 
 
-def _store(model: Model, client: Client, write: Write, priorities: list[float]) -> list[Record]:
+def admit(model: Model) -> None:
+    """Give the waiting writes their turns, in order."""
+    while model.waiting:
+        first = model.waiting[0]
+        try:
+            first.outcome = _try(model, first, first_in_line=True)
+        except RollstoreError as error:
+            first.outcome = error
+        if first.outcome is None:
+            return
+        del model.waiting[0]
+
+
+def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
+    """Start a write or look at it again; None while it waits. After an expiry it goes to the back."""
+    if waiting.outcome is None and waiting not in model.waiting:
+        model.hear_from(waiting.client)
+        if waiting.required_fields is None:
+            waiting.required_fields = model.settings["required_fields"]
+        waiting.outcome = _try(model, waiting, first_in_line=not model.waiting)
+        if waiting.outcome is None:
+            model.waiting.append(waiting)
+    if isinstance(waiting.outcome, RollstoreError):
+        raise waiting.outcome
+    return waiting.outcome
+
+
+def write(model: Model, client: Client, write: Write) -> list[int]:
+    """With no time to wait."""
+    ids = wait_for_room(model, waiting := Waiting(client, write))
+    if ids is None:
+        model.withdraw([waiting])
+        raise WaitTimeoutError
+    return ids
+
+
+def _store(model: Model, waiting: Waiting, priorities: list[float]) -> list[Record]:
+    client, write = waiting.client, waiting.write
     whole = {key: Group(key, count, count) for key, count in Counter(write.group).items() if key is not None}
     records = []
     for data, priority, version, group, episode in zip(
@@ -134,7 +177,7 @@ def _store(model: Model, client: Client, write: Write, priorities: list[float]) 
             record.episode.steps.append(record)
             if data["terminated"] or data["truncated"]:
                 client.episodes.pop(episode).finished = True
-        if any(name not in data for name in model.settings["required_fields"]):
+        if any(name not in data for name in waiting.required_fields or []):
             model.set_aside(record)
         records.append(record)
     model.records += records
@@ -180,3 +223,4 @@ def reconfigure(model: Model, changes: dict[str, Any]) -> None:
     if new["samples_per_insert"] != old["samples_per_insert"]:
         model.ratio_inserts, model.ratio_samples = min(len(model.visible), new["min_size"] or 0), 0
     _make_room(model, Load(0, 0, 0))
+    admit(model)

@@ -1,0 +1,95 @@
+"""One real buffer beside one model, with the calls that both have had."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from rollstore._buffer import Buffer
+from rollstore._engine.interface import Steps
+from rollstore._lease import Lease
+from rollstore._records.batch import Batch
+from rollstore.testing._expecting import PATIENCE, expect_equal
+from rollstore.testing._model import choices
+from rollstore.testing._model.buffer import Client, Holding, Model, Record, Waiting
+from rollstore.testing._model.comparing import Outcome, both_succeed, expect_batch
+from rollstore.testing._model.handles import Handles
+from rollstore.testing._model.reads import row_of
+from rollstore.testing._model.writes import admit
+from rollstore.testing._scratch import Scratch
+
+
+@dataclass(eq=False)
+class Pair:
+    """A real handle and the model's, and likewise their leases and waiting writes."""
+
+    label: str
+    buffer: Buffer
+    client: Client
+    leases: dict[Holding, Lease] = field(default_factory=dict)
+    writes: dict[Waiting, Steps[np.ndarray]] = field(default_factory=dict)
+
+    def cancel_writes(self) -> None:
+        while self.writes:
+            self.writes.popitem()[1].close()
+
+
+class Example:
+    def __init__(self, scratch: Scratch, focus: choices.Focus, folder: str) -> None:
+        self.scratch, self.focus = scratch, focus
+        self.snapshot_path = os.path.join(folder, "snapshot")
+        self.handles = Handles(scratch)
+        self.pairs: list[Pair] = []
+        self.calls: list[str] = []
+        self.records_read = 0
+        self._opened = 0
+
+    def create(self, rng: Random) -> None:
+        settings = choices.settings(rng, self.focus)
+        self.model, self.flat = Model(settings, admit), rng.random() < 0.5
+        lease_seconds = 10 * PATIENCE if self.scratch.in_ray else choices.LEASE_SECONDS
+        self.open(rng, self.model.open(), lease_seconds=lease_seconds, **settings)
+        if self.scratch.has_handles:
+            self.open(rng, self.model.open())
+
+    def open(self, rng: Random, client: Client, snapshot: str | None = None, **settings: Any) -> None:
+        """A new handle must find all that is stored."""
+        label, self._opened = f"b{self._opened}", self._opened + 1
+        settings |= {"seed": rng.randrange(100), "cache_bytes": rng.choice([0, 200, 1 << 20])}
+        self.note(f"{label} = {'restore' if snapshot else 'open'}", **settings)
+        self.pairs.append(pair := Pair(label, self.handles.open(snapshot, **settings), client))
+        self.scratch.at_end(pair.cancel_writes)
+        self.expect_all_records(pair)
+
+    def note(self, function: str, *args: Any, **keywords: Any) -> None:
+        shown = [*map(repr, args), *(f"{name}={v!r}" for name, v in keywords.items() if v is not None)]
+        self.calls.append(f"{function}({', '.join(shown)})")
+
+    def call(self, pair: Pair, method: str, /, *args: Any, **keywords: Any) -> Outcome[Any]:
+        self.note(f"{pair.label}.{method}", *args, **keywords)
+        return Outcome(lambda: getattr(pair.buffer, method)(*args, **keywords))
+
+    def agree(self, real: Outcome[Any], modelled: Callable[[], Any]) -> None:
+        if both_succeed(real, expected := Outcome(modelled)):
+            expect_equal("the result", real.value, expected.value)
+
+    def expect_records(self, batch: Batch, records: list[Record], pair: Pair) -> None:
+        expect_batch(batch, [[row_of(record, pair.client)] for record in records])
+
+    def expect_all_records(self, pair: Pair) -> None:
+        expect_equal(f"len({pair.label})", len(pair.buffer), len(self.model.visible))
+        for batch in pair.buffer.scan(1 << 30):
+            self.expect_records(batch, self.model.visible, pair)
+
+    def expect_stats(self, pair: Pair) -> None:
+        stats = pair.buffer.stats()
+        for name, expected in self.model.stats().items():
+            expect_equal(f"{pair.label}.stats()[{name!r}]", stats[name], expected)
+
+    def some_ids(self, rng: Random) -> list[int]:
+        """Mostly stored ones, with repeats and with ids that have left or are yet to come."""
+        ids = [record.id for record in self.model.records] * 3
+        return rng.choices([*ids, rng.randrange(self.model.totals["written"] + 2)], k=rng.randint(1, 3))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from urllib.parse import urlsplit
 
 from rollstore import Backend, ConfigError
@@ -18,6 +19,8 @@ def database_file(path: str, example: str, create: bool) -> str:
     if path.rpartition("://")[2].strip("/") in ("", ":memory:"):
         raise ConfigError(f"the path must name a file, as in {example}; for a buffer in memory use queue://")
     file = Backend.file_path(path)
+    if re.search(r"\?\w+=", os.path.basename(file)):
+        raise ConfigError("the URL of a file takes no query: give such settings in `options`")
     if os.path.isdir(file):
         raise ConfigError(f"{file} is a folder, not a Rollstore database")
     if create:

@@ -211,7 +211,10 @@ class SqlBackend(Backend):
         if not self._has_tables():
             return []
         with self._cursor() as cursor:
-            return list(self._run(cursor, "headers", start=start, most=limit).fetchall())
+            return self._headers(cursor, start, limit)
+
+    def _headers(self, cursor: Any, start: int, limit: int) -> list[tuple[int, bytes]]:
+        return list(self._run(cursor, "headers", start=start, most=limit).fetchall())
 
     def load(self, keys: Sequence[str]) -> list[Chunk | None]:
         parts: dict[str, list[bytes]] = {}  # MySQL keeps a large chunk in several rows

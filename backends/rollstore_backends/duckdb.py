@@ -55,7 +55,7 @@ class _File:
         self._is_writable = False
 
     def connect(self, writable: bool) -> Any:
-        """Read-only until the first change, so that a look or a refusal leaves the file as it was."""
+        """Read-only at first, so that a look or a refusal leaves the file as it was."""
         if self.connection is None or (writable and not self._is_writable):
             self.disconnect()
             self._is_writable = writable or not os.path.exists(self.path)
@@ -108,6 +108,8 @@ class DuckDBBackend(_sql.SqlBackend):
 
     def __init__(self, path: str, name: str, *, create: bool = True) -> None:
         file = database_file(path, "duckdb:///replay.duckdb", create)
+        if "?" in file:  # it would look for its write-ahead log in another place
+            raise ConfigError(f"DuckDB cannot keep a database at {file}, because of the '?'")
         with _files_lock:
             self._file = _files.setdefault(file, _File(file))
         if self._file.process != os.getpid():
@@ -115,6 +117,16 @@ class DuckDBBackend(_sql.SqlBackend):
         with self._file.lock:
             self._file.users.add(self)
             super().__init__(f"duckdb:///{file}", name, create=create)
+            if create:
+                self._claim()
+
+    def _claim(self) -> None:
+        """So that a second process is refused when it opens the file, and not this one at its first write."""
+        try:
+            self._file.connect(writable=True)
+        except BaseException:
+            self.close()
+            raise
 
     @contextlib.contextmanager
     def _cursor(self, writable: bool = False) -> Iterator[Any]:
@@ -166,7 +178,7 @@ def _scalars_json(chunk: Chunk) -> str:
 
 
 def _scalars(record: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
             value = value.item()

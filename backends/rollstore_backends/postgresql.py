@@ -85,8 +85,9 @@ class PostgreSQLBackend(SqlServerBackend):
         self._channel = f"rollstore_{self._buffer % 2**64:x}"
 
     def _connect(self) -> _Connection:
-        arguments = {"connect_timeout": math.ceil(self._timeout), **self._address, **self._connect_args}
-        connection = _Connection.connect(**arguments | {"autocommit": True})
+        arguments: dict[str, Any] = {"connect_timeout": math.ceil(self._timeout), **self._address}
+        arguments |= {**self._connect_args, "autocommit": True}
+        connection = _Connection.connect(**arguments)
         connection.patience = self._timeout
         try:
             # Under a stricter default, appends that meet would fail instead of taking turns.

@@ -7,19 +7,26 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
 from sqlalchemy.dialects import sqlite
 
-from rollstore import BackendError, ConfigError, CorruptionError
+from rollstore import BackendError, Chunk, ConfigError, CorruptionError
 from rollstore_backends import _sql
 from rollstore_backends._options import database_file, seconds
 
 __all__ = ["SQLiteBackend"]
 
 _APPLICATION_ID = int.from_bytes(b"Roll", "big")
+_PAGE_BYTES = 8192  # half the system calls of the default for large chunks, at little cost to small ones
+_CHECKPOINT_BYTES = 16 << 20  # a checkpoint waits for the disk twice, and all writers wait with it
+# In an empty log the position is NULL, so nothing is added.
+_ADD_NEXT = (
+    "INSERT OR IGNORE INTO rollstore_log (buffer, position, header) "
+    "VALUES (?1, (SELECT max(position) + 1 FROM rollstore_log WHERE buffer = ?1), ?2)"
+)
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -71,7 +78,8 @@ class SQLiteBackend(_sql.SqlBackend):
         try:
             connection.execute(f"PRAGMA synchronous = {self._synchronous}")
             connection.execute("PRAGMA secure_delete = OFF")  # some builds overwrite every freed page
-            connection.execute(f"PRAGMA journal_size_limit = {32 << 20}")
+            connection.execute(f"PRAGMA journal_size_limit = {2 * _CHECKPOINT_BYTES}")
+            connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_BYTES // _PAGE_BYTES}")
         except BaseException:
             connection.close()
             raise
@@ -91,6 +99,7 @@ class SQLiteBackend(_sql.SqlBackend):
         self._reopen_as("rwc")
         with self._in_use, self._file_lock(), self._cursor() as cursor:
             if self._stored_version(cursor) is None:
+                cursor.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 cursor.execute("PRAGMA auto_vacuum = INCREMENTAL")  # ignored once the file is in WAL mode
                 self._switch_to_wal(cursor)
                 cursor.execute("BEGIN IMMEDIATE")
@@ -156,6 +165,18 @@ class SQLiteBackend(_sql.SqlBackend):
             cursor.execute("BEGIN IMMEDIATE")
             yield cursor
             cursor.execute("COMMIT")
+
+    def append_and_read(
+        self, header: bytes, chunks: Mapping[str, Chunk], start: int, limit: int
+    ) -> Sequence[tuple[int, bytes]]:
+        """Most appends have no chunks. Those take one statement here, where `append` takes four."""
+        if not chunks:
+            with self._cursor() as cursor:
+                with self._file_lock():
+                    is_added = cursor.execute(_ADD_NEXT, (self._buffer, header)).rowcount
+                if is_added:
+                    return self._headers(cursor, start, limit)
+        return super().append_and_read(header, chunks, start, limit)
 
     def trim(self, position: int) -> None:
         super().trim(position)

@@ -263,7 +263,8 @@ class MariaDBServer(Server):
 
     @property
     def url(self):
-        return f"mysql://root@{HOST}:{self.port}/rollstore"
+        # Otherwise PyMySQL reads all the system's certificates for each connection.
+        return f"mysql://root@{HOST}:{self.port}/rollstore?ssl_disabled=true"
 
     def _settings(self):
         return [
@@ -294,7 +295,7 @@ class MariaDBServer(Server):
     def _greet(self):
         import pymysql
 
-        pymysql.connect(host=HOST, port=self.port, user="root", database="rollstore", read_timeout=5).close()
+        pymysql.connect(host=HOST, port=self.port, user="root", read_timeout=5, ssl_disabled=True).close()
 
 
 class S3Server(Server):

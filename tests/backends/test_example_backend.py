@@ -1,0 +1,60 @@
+"""The example backend, as its author and its users meet it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+EXAMPLE = REPOSITORY / "contrib/example-backend"
+
+FORK = """
+import os, sys, rollstore
+with rollstore.open("store", storage_type="rollstore_lmdb:LMDBBackend") as buffer:
+    buffer.write({"x": 0})
+    if not (child := os.fork()):
+        buffer.write({"x": 1})
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    buffer.write({"x": 2})
+    print(buffer.take(3, timeout=0)["x"])
+"""
+
+
+def run(*command, folder, **environment):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_forked_child_gets_a_handle_of_its_own(tmp_path):
+    assert run(sys.executable, "-c", FORK, folder=tmp_path, PYTHONPATH=str(EXAMPLE)) == "[0 1 2]\n"
+
+
+def test_the_guide_quotes_the_example_as_it_is():
+    guide = (REPOSITORY / "docs/writing-a-backend.md").read_text()
+    files = "".join(path.read_text() for path in EXAMPLE.rglob("*") if path.suffix in (".py", ".toml"))
+    quotes = re.findall(r"^```(?:py|toml)\n(.*?)^```", guide, re.DOTALL | re.MULTILINE)
+    assert len(quotes) >= 5
+    assert [quote for quote in quotes if quote not in files] == []
+
+
+@pytest.mark.packaging
+@pytest.mark.timeout(900)
+def test_it_installs_beside_the_wheel_and_passes_the_kit_by_name(tmp_path):
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", REPOSITORY, folder=tmp_path)
+    run(sys.executable, "-m", "venv", "clean", folder=tmp_path)
+    [wheel], programs = tmp_path.glob("dist/*.whl"), tmp_path / "clean/bin"
+    run(programs / "pip", "install", "--no-compile", f"{wheel}[testing]", EXAMPLE, folder=tmp_path)
+    (tmp_path / "buffer.yaml").write_text("storage_type: lmdb\npath: store\n")
+
+    report = json.loads(run(programs / "rollstore", "check", "buffer.yaml", "--json", folder=tmp_path))
+
+    assert {result["outcome"] for result in report["results"]} == {"passed"}
+    assert (tmp_path / "store/data.mdb").exists()
+    run(programs / "pytest", "-p", "no:cacheprovider", "-k", "positions", EXAMPLE, folder=tmp_path)

@@ -223,8 +223,31 @@ def test_every_flipped_byte_and_every_truncation_is_found(file, part, monkeypatc
         for bad in (good[:at], good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :]):
             damaged.write_bytes(bad)
             with pytest.raises(CorruptionError, match=damaged.name):
-                JsonlBackend(str(file), "default").load(["a", "b"])
+                backend = JsonlBackend(str(file), "default")
+                backend.headers(1, 9), backend.load(["a", "b"])
             assert damaged.read_bytes() == bad
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_a_damaged_journal_stops_writes_and_still_gives_what_is_intact(file, rewritten):
+    backend = JsonlBackend(str(file), "default")
+    backend.append(bytes(100_000), {})
+    for number in (2, 3, 4):
+        backend.append(b"header %d" % number, {str(number): chunk(number)})
+    backend.trim(2 if rewritten else 1)
+    journal = Path(f"{file}.rollstore/first/journal")
+    journal.write_bytes(journal.read_bytes().replace(b"header 3", b"header 7"))
+    backend = JsonlBackend(str(file), "default", create=False)
+    assert backend.headers(2, 1) + backend.headers(4, 1) == [(2, b"header 2"), (4, b"header 4")]
+    assert backend.chunk_keys() == (["2", "3", "4"] if rewritten else ["2", "4"])
+    assert backend.load(["4"])[0].records() == [{"n": 4}]
+    for call in (
+        lambda: backend.headers(3, 1),
+        lambda: backend.headers(4, 9),
+        lambda: backend.append(b"", {}),
+    ):
+        with pytest.raises(CorruptionError, match="journal is damaged at byte"):
+            call()
 
 
 def test_damage_names_its_lines_and_spares_the_other_records(file):

@@ -130,7 +130,7 @@ def test_a_damaged_or_missing_object_is_named(place, folder):
     for bad in (good[:-2] + bytes([good[-2] ^ 1]) + good[-1:], good[:-1], b"", None):
         place.fs.rm_file(file) if bad is None else place.fs.pipe_file(file, bad)
         with pytest.raises(CorruptionError, match=file.rpartition("/")[2]):
-            place.backend().load(["0", "1"])
+            place.backend().headers(1, 9), place.backend().load(["0", "1"])
 
 
 def test_a_missing_bucket_is_an_error_and_is_not_made(on_s3, s3):

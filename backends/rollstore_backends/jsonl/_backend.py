@@ -1,5 +1,6 @@
 """The backend contract, on a journal and a file of lines."""
 
+import contextlib
 import os
 import secrets
 import zlib
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import require
+from rollstore_backends._options import seconds
 from rollstore_backends.jsonl import _foreign, _lines
 from rollstore_backends.jsonl._journal import FIRST, LABEL, Files, Journal, Removed
 from rollstore_backends.jsonl._labels import new_label, read_label, slot_for
@@ -42,7 +44,15 @@ class JsonlBackend(Backend):
         max_line_bytes: int = 256 << 20,
     ) -> None:
         super().__init__(path, name)
-        _check_options(storage_options, fsync, lock_timeout, max_line_bytes)
+        lock_timeout = seconds("lock_timeout", lock_timeout)
+        if not isinstance(storage_options, Mapping | None):
+            raise ConfigError("the option storage_options must be a mapping")
+        if not isinstance(fsync, bool):
+            raise ConfigError(f"the option fsync must be true or false, got {fsync!r}")
+        if not isinstance(max_line_bytes, int) or max_line_bytes <= 0:
+            raise ConfigError(
+                f"the option max_line_bytes must be a whole number above 0, got {max_line_bytes!r}"
+            )
         if path.lower().endswith(_COMPRESSED):
             raise ConfigError("a compressed file cannot be a buffer: unpack it, or use rollstore import")
         self._files = self._files_at(path, dict(storage_options or {}), fsync, lock_timeout)
@@ -52,13 +62,12 @@ class JsonlBackend(Backend):
         self._last_placed: dict[str, Lines | bytes] = {}
         if not self._find() and create:
             self._store()
-        if self._stored:
-            self._check_file()
 
     def _files_at(self, path: str, options: dict[str, Any], fsync: bool, lock_timeout: float) -> Files:
         scheme, separator, _ = path.partition("://")
         if separator and scheme != "jsonl":
-            import fsspec
+            import fsspec  # only here, since it takes a tenth of a second
+            from fsspec.implementations.local import LocalFileSystem
 
             if scheme in ("s3", "s3a"):
                 require("s3fs", "JSONL on S3")
@@ -67,9 +76,7 @@ class JsonlBackend(Backend):
                 file_system, path = fsspec.url_to_fs(path, **{**options, "use_listings_cache": False})
             except (ImportError, ValueError) as error:
                 raise ConfigError(f"fsspec cannot open it: {error}") from None
-            if "file" not in (
-                [file_system.protocol] if isinstance(file_system.protocol, str) else file_system.protocol
-            ):
+            if not isinstance(file_system, LocalFileSystem):
                 self.sharing, self.durable = "process", scheme != "memory"
                 return ObjectFiles(file_system, path)
         self.path = self.file_path(path)
@@ -163,23 +170,35 @@ class JsonlBackend(Backend):
                 placed[key] = chunk.to_bytes(key)
         return placed, new, b"".join(parts)
 
-    def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[Journal]:
+        """A buffer that was destroyed reads as empty."""
         journal = self._current()
-        try:
-            with journal.reading():
-                first = max(start, journal.ledger.first)
-                skipped = first - journal.ledger.first
-                return list(enumerate(journal.ledger.headers[skipped : skipped + limit], first))
-        except Removed:
-            return []
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(journal.reading())
+            except Removed:
+                journal = Journal(self._files, FIRST, "")
+            yield journal
+
+    def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
+        with self._reading() as journal:
+            headers, first = journal.ledger.headers, max(start, journal.ledger.first)
+            positions = range(first, min(first + limit, journal.ledger.newest + 1))
+            page = [(position, headers[position]) for position in positions if position in headers]
+            if len(page) < limit:  # so salvage gets the intact headers, and no engine reaches the end
+                journal.refuse_if_damaged()
+            return page
+
+    def chunk_keys(self) -> list[str]:
+        with self._reading() as journal:
+            return list(journal.ledger.chunks)
 
     def load(self, keys: Sequence[str]) -> list[Chunk | None]:
-        journal = self._current()
-        try:
-            with journal.reading():
-                found = [journal.ledger.chunks.get(key) for key in keys]
-        except Removed:
-            return [None] * len(keys)
+        with self._reading() as journal:
+            found = [journal.ledger.chunks.get(key) for key in keys]
+            if None in found:
+                journal.refuse_if_damaged()
         return [None if at is None else self._chunk(key, at) for key, at in zip(keys, found, strict=True)]
 
     def _chunk(self, key: str, at: Lines | bytes) -> Chunk:
@@ -216,6 +235,7 @@ class JsonlBackend(Backend):
 
     def unlogged(self) -> Iterator[tuple[str, Chunk]]:
         journal, logged = self._current(), None
+        self._check_file()
         # The engine asks for more only if the last chunk went in, so only then does the offer move on.
         while (self._stored or self._free_slot == FIRST) and (offered := self._offer(journal, logged)):
             self._offered, self._opening = offered, not self._stored
@@ -249,28 +269,7 @@ class JsonlBackend(Backend):
 
     def destroy(self) -> None:
         journal = self._current()
-        try:
-            with journal.writing():
-                journal.destroy()
-        except Removed:
-            pass
+        with contextlib.suppress(Removed), journal.writing():
+            journal.destroy()
         self._start_draft()
         self._last_placed = {}
-
-
-def _check_options(storage_options: Any, fsync: Any, lock_timeout: Any, max_line_bytes: Any) -> None:
-    for name, value, fits, expected in (
-        ("storage_options", None, isinstance(storage_options, Mapping | None), "a mapping"),
-        ("fsync", fsync, isinstance(fsync, bool), "true or false"),
-        (
-            "lock_timeout",
-            lock_timeout,
-            isinstance(lock_timeout, int | float) and lock_timeout >= 0,
-            "seconds",
-        ),
-        ("max_line_bytes", max_line_bytes, isinstance(max_line_bytes, int) and max_line_bytes > 0, "above 0"),
-    ):
-        if not fits:
-            raise ConfigError(
-                f"the option {name} must be {expected}" + f", got {value!r}" * (value is not None)
-            )

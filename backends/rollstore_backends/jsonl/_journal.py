@@ -2,10 +2,10 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import Any
 
 from rollstore import CorruptionError
+from rollstore_backends.jsonl._frames import read_frames
 from rollstore_backends.jsonl._ledger import Append, Change, Ledger, Lines
 
 FIRST = "first"
@@ -54,6 +54,7 @@ class Journal:
         self.folder, self.file = f"{files.folder}/{slot}", files.lines_file(slot)
         self.ledger = Ledger(identity)
         self.stored_bytes = 0
+        self.damage: str | None = None  # if set, the ledger has only what is intact, for salvage
 
     def reading(self) -> contextlib.AbstractContextManager[Any]:
         """Inside, `ledger` is up to date and stays still."""
@@ -70,7 +71,7 @@ class Journal:
         self, header: bytes, placed: dict[str, Lines | bytes], new: dict[str, Lines], data: bytes
     ) -> None:
         """Store `data` and commit. The chunks in `new` count their bytes from the start of `data`."""
-        self.commit(Append(header, placed))
+        self.commit(Append(self.ledger.newest + 1, header, placed))
 
     def undo_unfinished(self) -> None:
         """Take the lines of an append that never committed out of the file."""
@@ -87,14 +88,23 @@ class Journal:
         if self.stored_bytes > 2 * self.ledger.weight + _SLACK:
             self.rewrite()
 
-    def replay(self, items: Iterator[Change | Ledger]) -> None:
-        for item in list(items):  # all or, if one is damaged, none
-            if not isinstance(item, Ledger):
+    def replay(self, frames: bytes, file: str, offset: int) -> None:
+        for item in read_frames(frames):
+            if isinstance(item, int):
+                self.note_damage(f"{file} is damaged at byte {offset + item}: its checksum does not match")
+            elif not isinstance(item, Ledger):
                 self.ledger.apply(item)
             elif item.identity == self.ledger.identity:
                 self.ledger = item
             else:
                 raise self.removed()
+
+    def note_damage(self, what: str) -> None:
+        self.damage = self.damage or what
+
+    def refuse_if_damaged(self) -> None:
+        if self.damage:
+            raise CorruptionError(self.damage)
 
     def removed(self) -> Removed:
         return Removed(f"the buffer in {self.folder} was removed; open it again")

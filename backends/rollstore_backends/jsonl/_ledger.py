@@ -1,18 +1,15 @@
-"""The bookkeeping of one buffer, the changes to it, and their stored form."""
+"""The bookkeeping of one buffer, and the changes to it."""
 
-import struct
-import zlib
+import itertools
 from collections.abc import Iterator
 
 import msgspec
 
-from rollstore import CorruptionError
-
 Span = tuple[int, int]
 """From one byte of a file up to another."""
 
-_FRAME = struct.Struct("<QI")
-_ITEM_BYTES = 32  # about what a header, a chunk or a span takes besides its content
+_ITEM_BYTES = 40  # about what a header, a chunk or a span takes besides its content
+_CHUNKS_PER_FRAME = 32  # a damaged frame loses them all
 
 
 class Lines(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -26,10 +23,15 @@ class Lines(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Append(msgspec.Struct, array_like=True, tag="append"):
+    position: int
     header: bytes
     chunks: dict[str, Lines | bytes]
     written: Span | None = None  # what it added to the file
     own_checksum: int = 0  # of all that the buffer has added so far
+
+
+class Keep(msgspec.Struct, array_like=True, tag="keep"):
+    chunks: dict[str, Lines | bytes]
 
 
 class Trim(msgspec.Struct, array_like=True, tag="trim"):
@@ -49,46 +51,65 @@ class Offer(msgspec.Struct, array_like=True, tag="offer"):
     span: Span
 
 
-Change = Append | Trim | Drop | Offer
+Change = Append | Keep | Trim | Drop | Offer
 
 
-class Ledger(msgspec.Struct, array_like=True, tag="ledger"):
+class Ledger(msgspec.Struct, array_like=True, tag="ledger", dict=True):
+    """Its fields start a journal. The headers and chunks are stored as changes."""
+
     identity: str  # tells the buffer from one that is made in its place
-    first: int = 1
-    headers: list[bytes] = []
-    chunks: dict[str, Lines | bytes] = {}
     end: int = 0  # the file is accounted for up to here
     foreign: list[Span] = []
     offer: Span = (0, 0)
     own_checksum: int = 0
     last: Lines | None = None  # the newest chunk in the file, by which the file is known
-    weight: int = 0  # about its stored size
 
-    @property
-    def newest(self) -> int:
-        return self.first + len(self.headers) - 1
+    def __post_init__(self) -> None:
+        self.headers: dict[int, bytes] = {}
+        self.first, self.newest = 1, 0
+        self.chunks: dict[str, Lines | bytes] = {}
+        self.weight = len(self.foreign) * _ITEM_BYTES  # about the size of `items`
+
+    def items(self) -> Iterator["Item"]:
+        """The shortest journal that gives this ledger."""
+        yield self
+        chunks = iter(self.chunks.items())
+        while some := dict(itertools.islice(chunks, _CHUNKS_PER_FRAME)):
+            yield Keep(some)
+        for position, header in self.headers.items():
+            yield Append(position, header, {})
 
     def apply(self, change: Change) -> None:
         if isinstance(change, Append):
-            self.headers.append(change.header)
-            self.chunks.update(change.chunks)
-            self.weight += len(change.header) + _ITEM_BYTES + sum(map(_weight, change.chunks.items()))
-            if change.written:
-                self._foreign_until(change.written[0])
-                self.end, self.own_checksum = change.written[1], change.own_checksum
-            for chunk in change.chunks.values():
-                if isinstance(chunk, Lines) and not chunk.part:
-                    self.last = chunk
+            self._append(change)
+        elif isinstance(change, Keep):
+            self._keep(change.chunks)
         elif isinstance(change, Trim):
-            count = change.position - self.first
-            self.weight -= sum(map(len, self.headers[:count])) + count * _ITEM_BYTES
-            del self.headers[:count]
+            for position in list(itertools.takewhile(change.position.__gt__, self.headers)):
+                self.weight -= len(self.headers.pop(position)) + _ITEM_BYTES
             self.first = change.position
         elif isinstance(change, Drop):
-            self.weight -= sum(_weight((key, self.chunks.pop(key))) for key in change.keys)
+            self.weight -= sum(_weight(key, self.chunks.pop(key, b"")) for key in change.keys)
         else:
             self._foreign_until(change.span[1])
             self.offer = change.span
+
+    def _append(self, change: Append) -> None:
+        if not self.headers:
+            self.first = change.position
+        self.headers[change.position], self.newest = change.header, change.position
+        self.weight += len(change.header) + _ITEM_BYTES
+        self._keep(change.chunks)
+        if change.written:
+            self._foreign_until(change.written[0])
+            self.end, self.own_checksum = change.written[1], change.own_checksum
+        for chunk in change.chunks.values():
+            if isinstance(chunk, Lines) and not chunk.part:
+                self.last = chunk
+
+    def _keep(self, chunks: dict[str, Lines | bytes]) -> None:
+        self.chunks.update(chunks)
+        self.weight += sum(itertools.starmap(_weight, chunks.items()))
 
     def foreign_after(self, offset: int, size: int) -> list[Span]:
         """What other software wrote, in a file that now has this size."""
@@ -106,33 +127,9 @@ class Ledger(msgspec.Struct, array_like=True, tag="ledger"):
         self.end = offset
 
 
-def _weight(item: tuple[str, Lines | bytes]) -> int:
-    key, chunk = item
+Item = Change | Ledger
+
+
+def _weight(key: str, chunk: Lines | bytes) -> int:
     content = len(chunk) if isinstance(chunk, bytes) else len(chunk.hints or b"") + len(chunk.part)
     return len(key) + content + _ITEM_BYTES
-
-
-_decode = msgspec.msgpack.Decoder(Change | Ledger).decode
-
-
-def framed(item: Change | Ledger) -> bytes:
-    body = msgspec.msgpack.encode(item)
-    return _FRAME.pack(len(body), zlib.crc32(body)) + body
-
-
-def unframed(data: bytes, file: str, offset: int = 0) -> Iterator[Change | Ledger]:
-    """The items in `data`, which starts at `offset` of the file."""
-    view, at = memoryview(data), 0
-    while True:
-        try:
-            length, checksum = _FRAME.unpack_from(view, at)
-            body = view[at + _FRAME.size : at + _FRAME.size + length]
-            if len(body) != length or zlib.crc32(body) != checksum:
-                raise ValueError("its checksum does not match")
-            item = _decode(body)
-        except (struct.error, ValueError) as error:
-            raise CorruptionError(f"{file} is damaged at byte {offset + at}: {error}") from None
-        yield item
-        at += _FRAME.size + length
-        if at == len(view):
-            return

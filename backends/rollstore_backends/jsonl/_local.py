@@ -18,11 +18,11 @@ from collections.abc import Iterator
 import msgspec
 
 from rollstore import BackendError, CorruptionError
+from rollstore_backends.jsonl import _frames
 from rollstore_backends.jsonl._foreign import is_record
 from rollstore_backends.jsonl._journal import LABEL, Files, Journal
-from rollstore_backends.jsonl._ledger import Append, Change, Ledger, Lines, framed, unframed
+from rollstore_backends.jsonl._ledger import Append, Change, Ledger, Lines
 
-_HEAD = struct.Struct("<QQI")  # the generation, the committed size, and a checksum of both
 _PENDING = struct.Struct("<QQ")  # where lines are about to go, and their size; a copy of them follows
 _BLOCK = 1 << 20
 
@@ -54,15 +54,6 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
 
 
-def _head(generation: int, size: int) -> bytes:
-    return _HEAD.pack(generation, size, zlib.crc32(struct.pack("<QQ", generation, size)))
-
-
-def _new_journal(ledger: Ledger) -> tuple[int, bytes]:
-    generation, frame = secrets.randbits(64), framed(ledger)
-    return generation, _head(generation, _HEAD.size + len(frame)) + frame
-
-
 class LocalFiles(Files):
     def __init__(self, file: str, fsync: bool, lock_timeout: float) -> None:
         super().__init__(file)
@@ -89,7 +80,7 @@ class LocalFiles(Files):
         os.makedirs(draft)
         try:
             self.put(f"{draft}/{LABEL}", label)
-            self.put(f"{draft}/journal", _new_journal(ledger)[1])
+            self.put(f"{draft}/journal", _frames.whole_journal(secrets.randbits(64), ledger.items()))
             self.put(f"{draft}/pending", b"")
             self.sync_folder(draft)
             os.rename(draft, f"{self.folder}/{slot}")
@@ -143,6 +134,7 @@ class _LocalJournal(Journal):
                 self._lock()
                 with self._open(self._journal_file, os.O_RDWR) as self._journal:
                     self._catch_up(self._journal)
+                    self.refuse_if_damaged()
                     yield
             finally:
                 fcntl.flock(self._pending, fcntl.LOCK_UN)
@@ -166,35 +158,36 @@ class _LocalJournal(Journal):
                 raise BackendError(f"{self.folder} has been locked for {self._files.lock_timeout:g} s")
             time.sleep(min(waited + 0.00005, 0.004))
 
-    def _read_head(self, journal: int) -> tuple[int, int]:
-        for pause in (0.001, 0.01, 0.05):  # a writer may be in the middle of it
-            head = os.pread(journal, _HEAD.size, 0).ljust(_HEAD.size)
-            generation, size, _ = _HEAD.unpack(head)
-            if head == _head(generation, size):
-                return generation, size
+    def _read_head(self, journal: int) -> tuple[int | None, int]:
+        for pause in (0.001, 0.01, 0.1):  # a writer may be in the middle of it
+            if head := _frames.read_head(os.pread(journal, _frames.HEAD_BYTES, 0)):
+                return head
             time.sleep(pause)
-        raise CorruptionError(f"{self._journal_file} is damaged at byte 0: its checksum does not match")
+        self.note_damage(f"{self._journal_file} is damaged at byte 0: its checksum does not match")
+        return None, os.fstat(journal).st_size
 
     def _catch_up(self, journal: int) -> None:
+        if self.damage:
+            return
         generation, size = self._read_head(journal)
-        follows = generation == self._generation and size >= self.stored_bytes
-        start = self.stored_bytes if follows else _HEAD.size
+        follows = generation is not None and generation == self._generation and size >= self.stored_bytes
+        start = self.stored_bytes if follows else _frames.HEAD_BYTES
         if start == size:
             return
         data = _read(journal, start, size)
         if start + len(data) < size:
-            raise CorruptionError(f"{self._journal_file} has {start + len(data)} of its {size} bytes")
+            self.note_damage(f"{self._journal_file} has {start + len(data)} of its {size} bytes")
         self._generation = None  # after an interrupt in between, start over
-        self.replay(unframed(data, self._journal_file, start))
+        self.replay(data, self._journal_file, start)
         self.stored_bytes, self._generation = size, generation
 
     def commit(self, change: Change) -> None:
-        generation, frame = self._generation, framed(change)
+        generation, frame = self._generation, _frames.frame(change)
         assert generation is not None
         size, self._generation = self.stored_bytes + len(frame), None
         _write(self._journal, frame, self.stored_bytes)
         self._files.sync(self._journal)
-        _write(self._journal, _head(generation, size), 0)
+        _write(self._journal, _frames.head(generation, size), 0)
         self._files.sync(self._journal)
         self.ledger.apply(change)
         self.stored_bytes, self._generation = size, generation
@@ -206,13 +199,13 @@ class _LocalJournal(Journal):
             return super().append(header, placed, new, data)
         try:
             start, written = self._add_lines(data)
-            stop = start + len(written)
+            stop, checksum = start + len(written), zlib.crc32(written, self.ledger.own_checksum)
             shift = stop - len(data)
             for key, lines in new.items():
                 placed[key] = msgspec.structs.replace(
                     lines, start=lines.start + shift, stop=lines.stop + shift
                 )
-            self.commit(Append(header, placed, (start, stop), zlib.crc32(written, self.ledger.own_checksum)))
+            self.commit(Append(self.ledger.newest + 1, header, placed, (start, stop), checksum))
         except BaseException:
             with contextlib.suppress(OSError):
                 self._catch_up(self._journal)  # it may have committed after all
@@ -265,7 +258,8 @@ class _LocalJournal(Journal):
         os.ftruncate(self._pending, 0)
 
     def rewrite(self) -> None:
-        generation, data = _new_journal(self.ledger)
+        generation = secrets.randbits(64)
+        data = _frames.whole_journal(generation, self.ledger.items())
         self._files.put(f"{self._journal_file}.new", data)
         os.replace(f"{self._journal_file}.new", self._journal_file)
         self._files.sync_folder(self.folder)

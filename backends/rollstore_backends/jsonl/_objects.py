@@ -14,9 +14,10 @@ from typing import Any
 
 import msgspec
 
-from rollstore import ConfigError, CorruptionError
+from rollstore import ConfigError
+from rollstore_backends.jsonl import _frames
 from rollstore_backends.jsonl._journal import LABEL, Files, Journal
-from rollstore_backends.jsonl._ledger import Append, Change, Ledger, Lines, framed, unframed
+from rollstore_backends.jsonl._ledger import Change, Ledger, Lines
 
 _REQUEST_BYTES = 4096  # reading one more segment is taken to cost as much as this many bytes
 
@@ -55,7 +56,8 @@ class ObjectFiles(Files):
                 self.fs.makedirs(f"{self.folder}/{slot}/{folder}", exist_ok=True)
         if not self.create(f"{self.folder}/{slot}/{LABEL}", label):
             return False
-        return not ledger.headers or self.create(_segment(f"{self.folder}/{slot}", 1), framed(ledger))
+        first = _segment(f"{self.folder}/{slot}", 1)
+        return not ledger.headers or self.create(first, _frames.whole_journal(1, ledger.items()))
 
     def create(self, file: str, data: bytes) -> bool:
         """False if the file is there with other content."""
@@ -73,6 +75,10 @@ class ObjectFiles(Files):
 
 def _segment(folder: str, number: int) -> str:
     return f"{folder}/journal/{number:012d}"
+
+
+def _starts_with_ledger(segment: bytes) -> bool:
+    return isinstance(next(_frames.read_frames(segment[_frames.HEAD_BYTES :]), None), Ledger)
 
 
 class _ObjectJournal(Journal):
@@ -93,7 +99,7 @@ class _ObjectJournal(Journal):
     def load_if_changed(self) -> None:
         with self._lock:
             numbers = self._numbers()
-            if numbers and numbers[-1] != self._newest:
+            if numbers and (numbers[-1] != self._newest or self.damage):
                 self._load(numbers)
 
     def _load(self, numbers: list[int]) -> None:
@@ -104,14 +110,18 @@ class _ObjectJournal(Journal):
         for error in contents:
             if isinstance(error, Exception):
                 raise error
-        items = [next(unframed(data, file)) for data, file in zip(contents, files, strict=True)]
-        bases = [number for number, item in zip(numbers, items, strict=True) if isinstance(item, Ledger)]
-        wanted = range(bases[-1] if bases else 0, numbers[-1] + 1)
-        for number in sorted(set(wanted) - set(numbers))[-1:]:
-            raise CorruptionError(f"{_segment(self.folder, number)} is missing")
-        self.replay(iter(items[-len(wanted) :]))
+        segments = dict(zip(numbers, contents, strict=True))
+        self._bases = [number for number, data in segments.items() if _starts_with_ledger(data)]
+        self.ledger, self.damage = Ledger(self.ledger.identity), None
+        if not self._bases:
+            self.note_damage(f"the start of the journal, {files[0]} or one before it, is damaged or missing")
+        for number in range(self._bases[-1] if self._bases else numbers[0], numbers[-1] + 1):
+            file, data = _segment(self.folder, number), segments.get(number, b"")
+            if _frames.read_head(data) != (number, len(data)):
+                self.note_damage(f"{file} is {'damaged' if number in segments else 'missing'}")
+            self.replay(data[_frames.HEAD_BYTES :], file, _frames.HEAD_BYTES)
         self.stored_bytes = sum(len(data) + _REQUEST_BYTES for data in contents)
-        self._newest, self._bases = numbers[-1], bases
+        self._newest = numbers[-1]
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -127,6 +137,9 @@ class _ObjectJournal(Journal):
                 self.load_if_changed()
                 self._remove_stray_lines()
                 self._in_doubt = False
+            self.refuse_if_damaged()
+            if not self._bases:
+                self._add_segment(self.ledger)
             yield
 
     def _remove_stray_lines(self) -> None:
@@ -136,7 +149,8 @@ class _ObjectJournal(Journal):
         self._stray = None
 
     def _add_segment(self, item: Change | Ledger) -> None:
-        file, data = _segment(self.folder, self._newest + 1), framed(item)
+        file = _segment(self.folder, self._newest + 1)
+        data = _frames.whole_journal(self._newest + 1, item.items() if isinstance(item, Ledger) else [item])
         self._in_doubt = True
         if not self._files.create(file, data):
             self._remove_stray_lines()
@@ -161,21 +175,17 @@ class _ObjectJournal(Journal):
         )
 
     def commit(self, change: Change) -> None:
-        if not self._bases:
-            self._add_segment(self.ledger)
         self._add_segment(change)
 
     def append(
         self, header: bytes, placed: dict[str, Lines | bytes], new: dict[str, Lines], data: bytes
     ) -> None:
-        if not self._bases:
-            self._add_segment(self.ledger)
         if new:
             part = f"lines/{self.ledger.newest + 1:012d}-{os.urandom(4).hex()}.jsonl"
             self._in_doubt, self._stray = True, (next(iter(new)), part)
             self._files.fs.pipe_file(f"{self.folder}/{part}", data)
             placed |= {key: msgspec.structs.replace(lines, part=part) for key, lines in new.items()}
-        self._add_segment(Append(header, placed))
+        super().append(header, placed, new, data)
 
     def rewrite(self) -> None:
         self._add_segment(self.ledger)

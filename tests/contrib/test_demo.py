@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -66,6 +67,21 @@ def test_storage_that_processes_cannot_share_points_to_ray(kind, new_storage, tm
     assert (process.returncode, process.stdout) == (1, "")
     assert "--ray" in process.stderr
     assert "Traceback" not in process.stderr
+
+
+def test_with_ray_it_runs_in_memory_and_leaves_no_actor():
+    # The cluster has a process of its own, since this one may be connected to another.
+    program = """
+import subprocess, sys
+from tests.support.ray_cluster import ray_cluster
+with ray_cluster():
+    import ray
+    code = subprocess.call(sys.argv[1:])
+    assert not ray.util.list_named_actors(all_namespaces=True)
+sys.exit(code)
+"""
+    command = [sys.executable, "-c", program, *DEMO, "--json", "--steps=10000", "--storage=queue://", "--ray"]
+    lossless(subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2]), 10_000)
 
 
 def test_a_plain_jsonl_file_is_refused_and_left_alone(tmp_path):

@@ -1,6 +1,5 @@
 """Child processes that never outlive the demo. As a program, this module is one of them."""
 
-import contextlib
 import os
 import pickle
 import subprocess
@@ -13,11 +12,9 @@ from rollstore import Buffer, RollstoreError
 
 
 class Crew:
-    def __init__(self, buffer: Buffer, environment: dict[str, str]) -> None:
+    def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
         self._children: dict[str, subprocess.Popen[bytes]] = {}
-        own = {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-        self._environment = os.environ | own | environment
 
     def start(self, role: str, work: Callable[..., None], *arguments: Any) -> None:
         """Run `work(buffer, *arguments)`. The job goes through a pipe, since it may hold a password."""
@@ -27,7 +24,7 @@ class Crew:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            env=self._environment,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             start_new_session=True,
         )
         assert child.stdin
@@ -38,8 +35,8 @@ class Crew:
         """Send SIGKILL, wait for the end and return the process id."""
         child = self._children.pop(role)
         child.kill()
-        with contextlib.suppress(BrokenPipeError), child:
-            return child.pid
+        child.communicate()
+        return child.pid
 
     def running(self) -> set[str]:
         """The roles still at work. Raises if one has failed."""

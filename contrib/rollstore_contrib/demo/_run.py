@@ -15,14 +15,13 @@ from rollstore_contrib.demo._logs import Audit
 from rollstore_contrib.demo._policy import Policy
 from rollstore_contrib.demo._processes import Crew
 from rollstore_contrib.demo._progress import Display
-from rollstore_contrib.demo._storage import join_ray, scratch_buffer
+from rollstore_contrib.demo._storage import scratch_buffer
 
 _GREEDY_EPISODES = 20
 
 
 def run(storage: str | None, steps: int, in_ray: bool) -> dict[str, Any]:
     start, batch_size = time.monotonic(), min(2000, steps // 20)
-    environment = join_ray() if in_ray else {}
     with tempfile.TemporaryDirectory(prefix="rollstore-demo-") as name:
         folder = Path(name)
         storage = storage or f"sqlite:///{folder}/demo.db"
@@ -31,7 +30,7 @@ def run(storage: str | None, steps: int, in_ray: bool) -> dict[str, Any]:
         with (
             # A short queue holds the collectors back, which keeps their experience fresh.
             scratch_buffer(storage, 2 * batch_size, in_ray) as buffer,
-            contextlib.closing(Crew(buffer, environment)) as crew,
+            contextlib.closing(Crew(buffer)) as crew,
             Display(steps) as display,
         ):
             display.say(f"{_roles.COLLECTORS} collectors and a learner play CartPole-v1 on {redact(storage)}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -13,19 +12,6 @@ from rollstore.plugins import open_argument, redact, require
 
 _STORAGE_SETTINGS = {"storage_type", "path", "options", "name"}
 _LEASE_SECONDS = 2
-
-
-def join_ray() -> dict[str, str]:
-    """Connect to a running cluster, and return the environment in which a child finds the same one."""
-    ray = require("ray", "rollstore demo --ray")
-    no_cluster = ConfigError("--ray found no running cluster: run `ray start --head`, or set RAY_ADDRESS")
-    if os.environ.get("RAY_ADDRESS") == "local":  # Ray would start a new cluster
-        raise no_cluster
-    try:
-        ray.init(address="auto", logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
-    except ConnectionError as error:
-        raise no_cluster from error
-    return {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
 
 
 @contextlib.contextmanager
@@ -39,6 +25,8 @@ def scratch_buffer(storage: str, capacity: int, in_ray: bool) -> Iterator[Buffer
     settings |= {"capacity": capacity, "lease_seconds": _LEASE_SECONDS}
     if in_ray:
         settings |= {"wrap_in_ray": True, "ray_namespace": "rollstore-demo"}
+        os.environ.setdefault("RAY_LOGGER_LEVEL", "error")  # or each process greets the cluster aloud
+        os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")
     buffer = open_argument(storage, name, **settings)
     try:
         if buffer.sharing in ("private", "process"):
@@ -46,6 +34,8 @@ def scratch_buffer(storage: str, capacity: int, in_ray: bool) -> Iterator[Buffer
                 f"the demo runs several processes, which cannot share {redact(storage)}. "
                 "Add --ray to host the buffer in a running Ray cluster, or choose other storage"
             )
+        if in_ray:  # so that the children join this very cluster
+            os.environ["RAY_ADDRESS"] = require("ray", "--ray").get_runtime_context().gcs_address
         yield buffer
     finally:
         with buffer, contextlib.suppress(NotImplementedError):

@@ -1,2 +1,42 @@
-def backends() -> None:
-    """List the backends."""
+"""`rollstore backends`: the storage that can be chosen here, and why the rest cannot."""
+
+from typing import Any
+
+from rollstore import _registry
+from rollstore._cli.output import AsJson, print_json, printable, show, table
+from rollstore._errors import ConfigError
+from rollstore._secrets import redact
+
+_SHARED_BY = {"private": "one handle", "process": "one process", "host": "one host", "network": "a network"}
+
+
+def backends(as_json: AsJson = False) -> None:
+    """List the backends, and the plugins that do not load."""
+    manager, failures = _registry.installed_plugins()
+    from_plugins = _registry.offered("rollstore_backends", manager, failures)
+    offers = _registry.merged(_registry.backend_entry_points(), from_plugins)
+    found = [_describe(name, offers[name]) for name in sorted(offers)]
+    broken = sorted(map(redact, failures.values()))
+    if as_json:
+        print_json({"backends": found, "broken_plugins": broken})
+        return
+    rows = [
+        (each["name"], _SHARED_BY[each["sharing"]], "yes" if each["durable"] else "no", each["package"])
+        for each in found
+        if not each["error"]
+    ]
+    show(table(rows, ["storage_type", "shared by", "durable", "package"]))
+    if problems := [each["error"] for each in found if each["error"]] + broken:
+        print("\nNot available:", *(f"  {printable(problem)}" for problem in problems), sep="\n")
+
+
+def _describe(name: str, offers: list[_registry.Offer]) -> dict[str, Any]:
+    label = f"storage_type {name!r}"
+    known = {"name": name, "package": ", ".join(dict.fromkeys(offer.source for offer in offers))}
+    try:
+        backend: Any = _registry.checked_backend(_registry.only(offers, label).load(label), name)
+        if backend.sharing not in _SHARED_BY:
+            raise ConfigError(f"{label} has sharing={backend.sharing!r}: choose from {', '.join(_SHARED_BY)}")
+    except ConfigError as error:
+        return known | {"sharing": None, "durable": None, "error": redact(str(error))}
+    return known | {"sharing": backend.sharing, "durable": backend.durable, "error": None}

@@ -1,6 +1,152 @@
-def stats() -> None:
-    """Show."""
+"""`rollstore stats` and `rollstore head`. They never create or change a buffer."""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+from rollstore._buffer import Buffer
+from rollstore._cli.output import AsJson, console, print_json, show, table
+from rollstore._records.batch import Batch
+from rollstore.plugins import open_argument
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+BufferArgument = Annotated[str, typer.Argument(metavar="BUFFER", help="A URL, a path or a config file.")]
+NameOption = Annotated[str | None, typer.Option(help="The buffer's name in that storage.")]
+
+_PREVIEW_CHARACTERS = 300
 
 
-def head() -> None:
-    """Show."""
+def stats(
+    buffer: BufferArgument,
+    name: NameOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep looking, with rates, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds between looks.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Show a buffer's depth, leases, staleness and totals."""
+    with open_argument(buffer, name, create=False) as opened, contextlib.suppress(KeyboardInterrupt):
+        looks = _with_rates(opened, interval) if watch else iter([opened.stats()])
+        if watch and not as_json and (terminal := console()).is_interactive:
+            from rich.live import Live
+
+            with Live(console=terminal, auto_refresh=False) as live:
+                for figures in looks:
+                    live.update(_overview(figures), refresh=True)
+        for figures in looks:
+            if as_json:
+                print_json(figures)
+            else:
+                show(_overview(figures))
+                if watch:
+                    print()
+
+
+def _with_rates(buffer: Buffer, interval: float) -> Iterator[dict[str, Any]]:
+    figures, now = buffer.stats(), time.monotonic()
+    yield figures | {"rates": None}
+    while True:
+        before, then = figures["totals"], now
+        time.sleep(interval)
+        figures, now = buffer.stats(), time.monotonic()
+        rates = {name: (total - before[name]) / (now - then) for name, total in figures["totals"].items()}
+        yield figures | {"rates": rates}
+
+
+def _overview(figures: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+
+    subscriptions = [(name, *counts.values()) for name, counts in figures["subscriptions"].items()]
+    statuses = [status.replace("_", " ") for status in next(iter(figures["subscriptions"].values()), ())]
+    totals = [("total", *figures["totals"].values())]
+    if rates := figures.get("rates"):
+        totals.append(("per second", *(f"{rate:,.{0 if rate >= 10 else 1}f}" for rate in rates.values())))
+    return Group(
+        table(_facts(figures)),
+        "",
+        table(subscriptions, ["subscription", *statuses]),
+        "",
+        table(totals, ["", *figures["totals"]]),
+    )
+
+
+def _facts(figures: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    from rich.filesize import decimal
+
+    settings = figures["settings"]
+    yield "buffer", figures["name"]
+    yield "records", _out_of(figures["size"], settings["capacity"], "{:,}".format)
+    yield "payload", _out_of(figures["bytes"], settings["max_bytes"], decimal)
+    if figures["groups"] != figures["size"] or figures["incomplete_groups"] or settings["max_groups"]:
+        groups = _out_of(figures["groups"], settings["max_groups"], "{:,}".format)
+        yield "groups", f"{groups}, {figures['incomplete_groups']:,} incomplete"
+    if (newest := figures["max_version"]) is not None:
+        oldest = figures["min_version"]
+        yield "versions", f"{oldest} to {newest}, staleness {newest - oldest}"
+    yield "stream", f"{figures['stream']}, writers: {figures['writers']}"
+    if figures["waiting_writes"]:
+        yield "waiting writes", figures["waiting_writes"]
+
+
+def _out_of(used: int, bound: int | None, shown: Any) -> str:
+    return f"{shown(used)} of {shown(bound)} ({used / bound:.0%})" if bound else str(shown(used))
+
+
+def head(
+    buffer: BufferArgument,
+    name: NameOption = None,
+    count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many records.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Show the oldest records, and leave them in place."""
+    with open_argument(buffer, name, create=False) as opened:
+        batches = opened.scan(min(count, 256))
+        entries = list(itertools.islice(itertools.chain.from_iterable(map(_entries, batches)), count))
+    if as_json:
+        print_json(entries)
+        return
+    if not entries:
+        print("The buffer holds no records.", file=sys.stderr)
+    for entry in entries:
+        fields = list(_fields(entry.pop("record")))
+        title = ", ".join(f"{key} {_preview(value)}" for key, value in entry.items() if value is not None)
+        show(title, style="bold")
+        if fields:
+            show(table(fields))
+        print()
+
+
+def _entries(batch: Batch) -> Iterator[dict[str, Any]]:
+    metadata = {
+        "id": batch.ids.tolist(),
+        "priority": batch.priorities.tolist(),
+        "version": [None if version < 0 else version for version in batch.versions.tolist()],
+        "group": batch.groups.tolist(),
+        "episode": [None if episode < 0 else episode for episode in batch.episodes.tolist()],
+        "uses": batch.uses.tolist(),
+        "record": batch.records(),
+    }
+    return (dict(zip(metadata, values, strict=True)) for values in zip(*metadata.values(), strict=True))
+
+
+def _fields(record: dict[Any, Any], prefix: str = "  ") -> Iterator[tuple[str, str, str]]:
+    for key, value in record.items():
+        if isinstance(value, dict) and value:
+            yield from _fields(value, f"{prefix}{key}.")
+        elif isinstance(value, np.ndarray):
+            yield f"{prefix}{key}", f"{value.dtype}{list(value.shape)}", _preview(value)
+        else:
+            yield f"{prefix}{key}", type(value).__name__, _preview(value)
+
+
+def _preview(value: Any) -> str:
+    with np.printoptions(precision=4, threshold=16, edgeitems=3, legacy="1.25"):
+        text = " ".join(str(value).split()) if isinstance(value, np.ndarray) else repr(value)
+    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:_PREVIEW_CHARACTERS]}..."

@@ -1,0 +1,1 @@
+"""`rollstore query` and `rollstore report`. They never create or change a buffer."""

@@ -1,0 +1,102 @@
+"""A message as one `bytes`, Ray's cheapest type: a pickle, then the arrays of its batch, copied once.
+
+Messages are never stored, and they pass only between processes that Ray already trusts with pickles.
+"""
+
+import io
+import itertools
+import pickle
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from ray import cloudpickle
+
+from rollstore._errors import ConfigError
+from rollstore._records import codec
+from rollstore._records.batch import Batch
+from rollstore._records.columns import OBJECT, Column, objects
+from rollstore._records.values import Path
+
+_LENGTH = struct.Struct("<Q")
+
+
+class _Run(NamedTuple):
+    """Vectors of one dtype, such as tokens, end to end. That is ten times cheaper than describing each."""
+
+    dtype: str
+    ends: list[int]
+
+
+def _as_run(column: Column) -> tuple[_Run, list[np.ndarray]] | None:
+    vectors = column.values.tolist() if column.kind == OBJECT else None
+    if not vectors or type(vectors[0]) is not np.ndarray or (dtype := vectors[0].dtype).kind not in "biuf":
+        return None
+    if not all(type(v) is np.ndarray and v.dtype is dtype and v.strides == (v.itemsize,) for v in vectors):
+        return None
+    return (
+        (_Run(dtype.str, list(itertools.accumulate(map(len, vectors)))), vectors)
+        if dtype.isbuiltin == 1
+        else None
+    )
+
+
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    payload: list[Any] | None = None
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not Batch or self.payload is not None:
+            return None
+        runs: dict[Path, _Run] = {}
+        self.payload = []
+        for path, column in value._columns.items():
+            if found := _as_run(column):
+                runs[path] = found[0]
+                self.payload += found[1]
+        others = {path: column for path, column in value._columns.items() if path not in runs}
+        self.payload += codec.encode_parts(others, value._length)
+        # A pickle of its own, or this method would be called for each of its items.
+        return pickle.dumps((list(value._columns), runs, value._meta, value._offsets, value._ragged))
+
+
+class _Unpacker(pickle.Unpickler):
+    payload: memoryview
+    copies: bool
+
+    def persistent_load(self, described: bytes) -> Batch:
+        paths, runs, *rest = pickle.loads(described)
+        columns, offset = {}, 0
+        for path, (dtype, ends) in runs.items():
+            flat = np.frombuffer(self.payload, dtype, ends[-1], offset)
+            offset += flat.nbytes
+            flat = flat.copy() if self.copies else flat
+            columns[path] = objects((flat[a:b] for a, b in itertools.pairwise([0, *ends])), len(ends))
+        others, length = codec.decode(self.payload[offset:])
+        columns |= {path: column.copy() for path, column in others.items()} if self.copies else others
+        batch = Batch._of({path: columns[path] for path in paths}, length)
+        batch._meta, batch._offsets, batch._ragged = rest
+        return batch
+
+
+def pack(message: Any) -> bytes:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    try:
+        packer.dump(message)
+    except (pickle.PicklingError, TypeError) as error:
+        raise ConfigError(f"what goes to a Ray actor must be picklable: {error}") from error
+    return b"".join([_LENGTH.pack(file.tell()), file.getbuffer(), *(packer.payload or ())])
+
+
+def unpack(data: bytes, copies: bool = False) -> Any:
+    """Without `copies`, the arrays of a batch are read-only views of `data`."""
+    end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    unpacker = _Unpacker(io.BytesIO(data[_LENGTH.size : end]))
+    unpacker.payload, unpacker.copies = memoryview(data)[end:], copies
+    try:
+        return unpacker.load()
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(
+            f"the Ray actor cannot import a backend or strategy that it was sent ({error}): install it on "
+            "the actor's node, or name it in the job's runtime_env"
+        ) from error

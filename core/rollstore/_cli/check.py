@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import tempfile
 from typing import Annotated
 
 import typer
@@ -25,7 +27,8 @@ def check(
 
     from rollstore import testing
 
-    with Console(stderr=True).status("Checking") as status:
+    with Console(stderr=True).status("Checking") as status, tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", folder)  # or it litters the working directory
         report = testing.check(
             target_of_argument(storage),
             deep=deep,

@@ -10,7 +10,7 @@ from rollstore._arguments import whole_number
 from rollstore._config import StorageConfig, Target, make_config
 from rollstore._engine.waiting import logger
 from rollstore._errors import ConfigError
-from rollstore._names import unknown
+from rollstore._names import require, unknown
 from rollstore._secrets import redact, scrub, secrets_in
 from rollstore.testing import _buffers, _contract, _races
 from rollstore.testing._expecting import NotApplicable, describe
@@ -44,6 +44,8 @@ def check(
     for name in names:
         if name not in _GUARANTEES:
             raise ConfigError(unknown("guarantee", name, _GUARANTEES))
+    if any(_GUARANTEES[name] in model.GUARANTEES for name in names):
+        require("hypothesis", "the conformance kit")
     config = make_config(target, {})
     scratch = Scratch(config, deep, whole_number("seed", seed, least=0))
     results: list[Result] = []

@@ -2,7 +2,6 @@
 
 import tempfile
 
-from rollstore._names import require
 from rollstore.testing._expecting import Broken, NotApplicable, describe, expect
 from rollstore.testing._model import choices
 from rollstore.testing._scratch import Scratch
@@ -13,7 +12,7 @@ _CALLS_SHOWN = 60
 def _explore(scratch: Scratch, focus: choices.Focus) -> str:
     if scratch.shards > 1:
         raise NotApplicable("the model is of one buffer, and order and capacity hold only within a shard")
-    hypothesis = require("hypothesis", "the conformance kit")
+    import hypothesis
     from hypothesis.stateful import run_state_machine_as_test
 
     from rollstore.testing._model.machine import BufferMachine, Findings

@@ -40,7 +40,7 @@ def _engine(buffer: Buffer) -> LocalEngine:
 
 
 def start_write(buffer: Buffer, data: Any, key: Any, group_size: Any, **metadata: Any) -> Steps[np.ndarray]:
-    """A write without a timeout, which goes on only at `advance`. A thread would make examples unrepeatable."""
+    """A write with no timeout that goes on only at `advance`. A thread would make examples unrepeatable."""
     return buffer._handle.write(buffer._handle.prepare(data, size=group_size, **metadata), key, None)
 
 

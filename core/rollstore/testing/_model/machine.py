@@ -14,7 +14,8 @@ from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._scratch import Scratch
 
 # Sensible calls depend on the state, so Hypothesis draws only a seed for each. It shrinks by removing steps.
-_SEEDS = strategies.integers(0, 2**64)
+# The range is above the constants that it gathers from loaded modules, which would make runs differ.
+_SEEDS = strategies.integers(2**70, 2**71)
 
 
 def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], float]:
@@ -68,7 +69,7 @@ class BufferMachine(RuleBasedStateMachine):
         self._repeats = Counter[int]()
 
     def _random(self, seed: int) -> Random:
-        """Hypothesis likes to repeat a value, and always starts with an example of zeros."""
+        """Hypothesis likes to repeat a value, and always starts with an example that has only one."""
         self._repeats[seed] += 1
         return Random(f"{self._example.scratch.seed} {self._example.focus} {seed} {self._repeats[seed]}")
 

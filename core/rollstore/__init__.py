@@ -24,6 +24,7 @@ from rollstore._lease import AsyncLease, Lease
 from rollstore._mix import mix
 from rollstore._open import open, open_async, restore
 from rollstore._protocols import Queue, Reader, Writer
+from rollstore._ray import shutdown
 from rollstore._records.batch import Batch
 from rollstore._records.chunk import Chunk
 
@@ -57,6 +58,7 @@ __all__ = [
     "open",
     "open_async",
     "restore",
+    "shutdown",
     "strategies",
     "units",
 ]

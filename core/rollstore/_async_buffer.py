@@ -118,9 +118,10 @@ class AsyncBuffer:
         unit: UnitSpec = None,
         min_version: int | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> Batch:
         """See `Buffer.sample`."""
-        steps = self._handle.sample(n, strategy, unit, min_version, timeout)
+        steps = self._handle.sample(n, strategy, unit, min_version, timeout, seed)
         return await run_async(steps, self._handle.engine.does_io)
 
     async def scan(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -13,11 +14,12 @@ import numpy as np
 from rollstore._arguments import real_number, seconds_to_wait, whole_number
 from rollstore._engine.interface import Steps
 from rollstore._engine.waiting import Patience, call, run, run_async
-from rollstore._errors import FullError, RecordError, RollstoreError, WaitTimeoutError
+from rollstore._errors import FullError, RecordError, RollstoreError, TooLargeError, WaitTimeoutError
 from rollstore._handle import Handle, Prepared
 from rollstore._records.batch import Batch
 
 _MAX_BYTES = 4 << 20
+_HOPELESS = (RecordError, TooLargeError)
 
 
 class _Backlog:
@@ -42,12 +44,10 @@ class _Backlog:
         batch, sizes = self.handle.prepare(data, *metadata)
         count, size = len(batch), int(np.broadcast_to(sizes, len(batch)).sum())
         # A group without a size is complete after its write, so two with one key must not be joined.
-        groups = (
-            set(batch.groups[batch._metadata("group_sizes") == 0]) - {None}
-            if "groups" in batch._meta
-            else set()
-        )
-        alone = key is not None or count >= self._max_records or size >= _MAX_BYTES
+        groups = set(batch.groups[batch.group_sizes == 0]) - {None} if "groups" in batch._meta else set()
+        settings = self.handle.engine.settings
+        too_large = count > (settings.capacity or math.inf) or size > (settings.max_bytes or math.inf)
+        alone = key is not None or too_large or count >= self._max_records or size >= _MAX_BYTES
         overflows = self._records + count > self._max_records or self._bytes + size > _MAX_BYTES
         if alone or overflows or self._failure or groups & self._closed_groups:
             yield from self.flush(timeout)
@@ -75,7 +75,7 @@ class _Backlog:
         while self._writes:
             try:
                 yield from self.handle.write(self._writes[0], None, patience.left)
-            except RecordError:
+            except _HOPELESS:
                 self._writes.popleft()  # it can never be stored, and must not hold up the others
                 raise
             self._writes.popleft()
@@ -95,7 +95,7 @@ class _Backlog:
             yield from self.flush(0)
         except RollstoreError as error:
             self._due = time.monotonic() + max(self._max_age, 0.05)
-            if isinstance(error, RecordError):
+            if isinstance(error, _HOPELESS):
                 self._failure = error
 
     def flush_if_old(self) -> Steps[float]:

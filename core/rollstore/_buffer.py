@@ -77,8 +77,9 @@ class Buffer(Writer, Reader, Queue):
         unit: UnitSpec = None,
         min_version: int | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> Batch:
-        return run(self._handle.sample(n, strategy, unit, min_version, timeout))
+        return run(self._handle.sample(n, strategy, unit, min_version, timeout, seed))
 
     def scan(
         self,

@@ -23,6 +23,10 @@ class FullError(RollstoreError):
     """The write does not fit, and waiting is not allowed or cannot help."""
 
 
+class TooLargeError(FullError):
+    """The write would not fit even in the empty buffer."""
+
+
 class EndedError(RollstoreError):
     """A write came after the end of the stream."""
 

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore import _settings
-from rollstore._arguments import real_number, seconds_to_wait
+from rollstore._arguments import real_number, seconds_to_wait, whole_number
 from rollstore._config import StorageConfig, limits_of
 from rollstore._engine.interface import Engine, Reason, Steps
 from rollstore._engine.opening import open_engine
 from rollstore._errors import ConfigError, LeaseLostError
 from rollstore._hooks import Hooks
+from rollstore._ray import open_remote_engine, with_namespace
 from rollstore._reads import make_read
 from rollstore._records import intake
 from rollstore._records.batch import Batch
@@ -43,7 +44,7 @@ class Handle:
     def __init__(
         self, config: StorageConfig, snapshot: str | None = None, engine: Engine | None = None
     ) -> None:
-        self.config = config
+        self.config = config = with_namespace(config) if config.wrap_in_ray else config
         self.limits = limits_of(config)
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
         self.engine = engine or self._open_engine(snapshot)
@@ -57,8 +58,6 @@ class Handle:
     def _open_engine(self, snapshot: str | None = None) -> Engine:
         engine: Engine
         if self.config.wrap_in_ray:
-            from rollstore._ray import open_remote_engine
-
             engine = open_remote_engine(self.config, snapshot)
         else:
             factory = find_backend(self.config.storage_type or "", self.hooks.manager if self.hooks else None)
@@ -114,9 +113,11 @@ class Handle:
         return batch
 
     def sample(
-        self, n: int, strategy: Any, unit: Any, min_version: Any, timeout: float | None
+        self, n: int, strategy: Any, unit: Any, min_version: Any, timeout: float | None, seed: Any
     ) -> Steps[Batch]:
         read = make_read(n, strategy, unit, min_version, self.hooks)
+        if seed is not None:
+            read = read._replace(seed=whole_number("seed", seed, least=0))
         return self.observed((yield from self.engine.sample(read, seconds_to_wait(timeout))))
 
     def lease(

@@ -59,17 +59,25 @@ class _Mix(Reader):
         unit: UnitSpec = None,
         min_version: int | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> Batch:
         patience = Patience(seconds_to_wait(timeout))
         with self._lock:
             counts = self._sample_shares.counts(whole_number("n", n))
-        parts = {
-            source: reader.sample(
-                count, strategy=strategy, unit=unit, min_version=min_version, timeout=patience.left
+        parts = {}
+        for source, (reader, count) in enumerate(zip(self._readers, counts, strict=True)):
+            own_seed = (
+                None if seed is None else (whole_number("seed", seed, 0) * len(counts) + source) % 2**62
             )
-            for source, (reader, count) in enumerate(zip(self._readers, counts, strict=True))
-            if count
-        }
+            if count:
+                parts[source] = reader.sample(
+                    count,
+                    strategy=strategy,
+                    unit=unit,
+                    min_version=min_version,
+                    timeout=patience.left,
+                    seed=own_seed,
+                )
         return self._joined(parts)
 
     def scan(

@@ -60,8 +60,12 @@ class Reader(Protocol):
         unit: UnitSpec = None,
         min_version: int | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> Batch:
-        """Pick `n` units. A random strategy draws with replacement, so one eligible unit is enough."""
+        """Pick `n` units. A random strategy draws with replacement, so one eligible unit is enough.
+
+        `seed` decides this draw alone, in place of the handle's random state.
+        """
 
     def scan(
         self,

@@ -54,7 +54,7 @@ class ScanPlan:
             seed = None if self._seed is None else [self._seed, epoch, self._rank]
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
-            while len(left) and budget > 0:
+            while len(left) and budget >= (size if self._drop_last else 1):
                 parts = [fetch(left[:size], self._shuffle)]
                 left = left[size:]
                 while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile

@@ -8,9 +8,19 @@ from rollstore._config import target_of_argument
 from rollstore._hooks import HookSpecs, hookimpl
 from rollstore._names import require
 from rollstore._open import open as open_buffer
+from rollstore._ray import join_ray
 from rollstore._secrets import redact
 
-__all__ = ["HookSpecs", "file_format", "file_formats", "hookimpl", "open_argument", "redact", "require"]
+__all__ = [
+    "HookSpecs",
+    "file_format",
+    "file_formats",
+    "hookimpl",
+    "join_ray",
+    "open_argument",
+    "redact",
+    "require",
+]
 
 
 def file_formats() -> list[str]:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rollstore._cli import backends, looking, repair
+from rollstore._cli import backends, check, looking, repair
 from rollstore._errors import RollstoreError
 from rollstore._registry import installed_plugins
 
@@ -16,7 +16,14 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,  # those tracebacks can show variables, and so passwords
     )
-    for command in (backends.backends, looking.stats, looking.head, repair.verify, repair.compact):
+    for command in (
+        backends.backends,
+        check.check,
+        looking.stats,
+        looking.head,
+        repair.verify,
+        repair.compact,
+    ):
         app.command()(command)
     manager, failures = installed_plugins()
     for implementation in manager.hook.rollstore_commands.get_hookimpls():

@@ -33,6 +33,7 @@ class Read(NamedTuple):
     min_version: int | None
     subscription: str = "default"
     partial: bool = False
+    seed: int | None = None  # in place of the handle's random state
 
 
 class Engine(Protocol):

@@ -70,6 +70,7 @@ def join_buffer(session: Session, config: StorageConfig) -> None:
     replica, given = session.replica, stored_settings(config)
     with session:
         replica.sync()
+        before = session.number
         if not replica.state.revision:
             if not config.create and not _has_unlogged(replica):
                 raise no_such_buffer(replica, config)
@@ -82,6 +83,8 @@ def join_buffer(session: Session, config: StorageConfig) -> None:
                 )
         if isinstance(replica, LoggedReplica):
             _log_unlogged(session, replica, config)
+        if not config.create:
+            session.opening_entries = session.number if session.number > before else 0
 
 
 def _has_unlogged(replica: Replica) -> bool:

@@ -25,6 +25,7 @@ class Session:
         self.leases = set(self.on_record.leases)
         self.parked: set[int] = set()
         self.closed = False
+        self.opening_entries = 0  # a handle that only looks must not append even to say goodbye
         self._in_doubt = False  # an append failed, but may have landed
         self._heartbeats = heartbeats
         self._heart: threading.Thread | None = None
@@ -97,7 +98,7 @@ class Session:
         self.closed = True
         self._stop.set()
         try:
-            if self.number:
+            if self.number > self.opening_entries:
                 self.replica.commit(self.header(entries.Leave()))
         finally:
             self.replica.changes.notify()

@@ -7,7 +7,14 @@ import numpy as np
 from rollstore._engine.interface import Steps
 from rollstore._engine.session import Session
 from rollstore._engine.waiting import Patience, logger
-from rollstore._errors import EndedError, FullError, RecordError, RollstoreError, WaitTimeoutError
+from rollstore._errors import (
+    EndedError,
+    FullError,
+    RecordError,
+    RollstoreError,
+    TooLargeError,
+    WaitTimeoutError,
+)
 from rollstore._records import intake
 from rollstore._records.batch import Batch
 from rollstore._settings import Settings
@@ -132,7 +139,7 @@ class Writing:
             size = int(np.broadcast_to(entry.sizes, entry.count).sum())
             group = f", for a group of {max(entry.group_sizes)}" if entry.group_sizes else ""
             text = f"{entry.count:,} records of {size:,} bytes{group} can never fit in {name!r}, "
-            text += f"which holds {self._bounds()}."
+            kind, text = TooLargeError, f"{text}which holds {self._bounds()}."
         elif state.settings.on_full == "error" and state.ratio_allows_write():
             text = f"{name!r} has no room for {entry.count:,} more: it holds {self._bounds()}."
         else:

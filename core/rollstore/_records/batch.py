@@ -149,6 +149,11 @@ class Batch:
         return self._metadata("groups")
 
     @property
+    def group_sizes(self) -> np.ndarray:
+        """How many members each record's group has when complete; 0 without a group or a `group_size`."""
+        return self._metadata("group_sizes")
+
+    @property
     def episodes(self) -> np.ndarray:
         """A number for each episode, unique across the buffer; -1 where there is none."""
         return self._metadata("episodes")
@@ -267,7 +272,7 @@ class Batch:
 
     def _sizes_of_groups_in(self, rows: np.ndarray) -> np.ndarray:
         """A group that was here whole shrinks with the selection, or a buffer would wait for the rest."""
-        keys, sizes = self.groups.tolist(), self._metadata("group_sizes").tolist()
+        keys, sizes = self.groups.tolist(), self.group_sizes.tolist()
         numbers, seen = [], Counter[Any]()
         for key, size in zip(keys, sizes, strict=True):
             numbers.append((key, seen[key] // max(size, 1)))  # a key is free again once its group is full

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from rollstore._errors import RecordError
-from rollstore._records.dtypes import common_dtype, is_numeric, is_storable
+from rollstore._records.dtypes import common_dtype, is_numeric
 from rollstore._records.values import (
     MISSING,
     Limits,
@@ -172,7 +172,7 @@ def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path 
     """Columns from arrays, sequences and nested mappings of these. Arrays are not copied."""
     columns = {}
     for key, value in mapping.items():
-        if type(value) is np.ndarray and value.ndim and type(key) is str and is_storable(value.dtype):
+        if type(value) is np.ndarray and value.ndim and type(key) is str and value.dtype.kind in "biufc":
             columns[*prefix, key] = Column(SCALAR if value.ndim == 1 else ARRAY, value)
             continue
         try:
@@ -189,7 +189,7 @@ def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path 
 
 def _columns_of_sequence(value: Any, path: Path, limits: Limits) -> Columns:
     array = as_array(value)
-    if array is not None and array.ndim and array.dtype != object:
+    if array is not None and array.dtype != object and array.ndim > (array.dtype.kind in "SU"):  # text is str
         return {path: dense(normalise(array, 0))}
     if not (isinstance(value, list | tuple | range) or (array is not None and array.ndim)):
         raise Unsupported(f"a column needs one value for each record, got {type(value).__name__}")

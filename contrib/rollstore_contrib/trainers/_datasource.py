@@ -1,0 +1,63 @@
+"""Turns reads of a buffer into a Ray data set."""
+
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ray.data
+from ray.data.block import BlockAccessor, BlockMetadata
+
+from rollstore import Buffer
+from rollstore_contrib.trainers._buffers import pickled_if_shared
+
+Part = Callable[[Buffer], Iterator[dict[str, Any]]]
+"""Gives the blocks of one read task, as columns."""
+
+_BLOCK_BYTES = 16 << 20
+_BLOCK_RECORDS = 1 << 16
+
+
+def records_per_block(buffer: Buffer) -> int:
+    stats = buffer.stats()
+    return int(min(max(_BLOCK_BYTES * stats["size"] // max(stats["bytes"], 1), 1), _BLOCK_RECORDS))
+
+
+def dataset_of(buffer: Buffer, parts: Sequence[Part]) -> Any:
+    """Lazy, unless the buffer lives in its handle, where no task could reach it."""
+    if handle := pickled_if_shared(buffer):
+        return ray.data.read_datasource(
+            _RollstoreDatasource(handle, parts, buffer.stats()["bytes"]), override_num_blocks=len(parts)
+        )
+    blocks = [block for part in parts for block in map(BlockAccessor.batch_to_block, part(buffer))]
+    return ray.data.from_blocks(blocks) if blocks else ray.data.from_items([])
+
+
+class _RollstoreDatasource(ray.data.Datasource):  # type: ignore[misc]
+    def __init__(self, handle: bytes, parts: Sequence[Part], size: int) -> None:
+        super().__init__()
+        self._handle, self._parts, self._size = handle, parts, size
+
+    def get_name(self) -> str:
+        return "Rollstore"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._size
+
+    def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[Any]:
+        size = self._size // len(self._parts)
+        metadata = BlockMetadata(num_rows=None, size_bytes=size, input_files=None, exec_stats=None)
+        return [
+            ray.data.ReadTask(
+                functools.partial(_blocks, self._handle, part),
+                metadata,
+                per_task_row_limit=per_task_row_limit,
+            )
+            for part in self._parts
+        ]
+
+
+def _blocks(handle: bytes, part: Part) -> Iterator[Any]:
+    # Unpickled here, so that the handle is opened only by the task that reads it, and closed again.
+    with pickle.loads(handle) as buffer:
+        yield from map(BlockAccessor.batch_to_block, part(buffer))

@@ -1,0 +1,63 @@
+"""RLlib's offline algorithms on a buffer."""
+
+import functools
+from typing import Any
+
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
+from ray.rllib.offline.offline_data import OfflineData
+
+from rollstore import ConfigError
+from rollstore_contrib.trainers._buffers import existing
+from rollstore_contrib.trainers._datasource import dataset_of
+from rollstore_contrib.trainers._rllib_layout import Layout
+
+
+class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
+    """The `offline_data_class` that makes `input_` a buffer's URL, path or config file, or a list of them.
+
+    `input_read_method_kwargs` are further settings for `rollstore.open`, such as `name`. RLlib gets shuffled
+    transitions or, with `input_read_episodes=True`, whole episodes.
+    """
+
+    __module__ = "rollstore_contrib.trainers.rllib"  # checkpoints hold this name
+
+    def __init__(self, config: Any) -> None:
+        for name in ("input_read_sample_batches", "input_read_schema", "input_filesystem", "is_multi_agent"):
+            if getattr(config, name):
+                raise ConfigError(f"{name} does not apply to input from a buffer: leave it out")
+        # RLlib insists on reading something itself, and would mangle a URL as a path.
+        stand_in = config.copy(copy_frozen=False)
+        stand_in.input_, stand_in.input_read_method, stand_in.input_read_method_kwargs = [], "from_items", {}
+        stand_in.materialize_data = False
+        super().__init__(stand_in)
+        self.config, self.materialize_data = config, config.materialize_data
+        self.data = self._read(config.observation_space, config.action_space)
+
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.data_is_mapped:
+            # Only now are the spaces known for sure, if they come from the evaluation environment.
+            data = self._read(*self.spaces.get(INPUT_ENV_SINGLE_SPACES, self.spaces[INPUT_ENV_SPACES]))
+            self.data = data.materialize() if self.materialize_data else data
+        return super().sample(*args, **kwargs)
+
+    def _read(self, observation_space: Any, action_space: Any) -> Any:
+        config = self.config
+        layout = Layout(
+            observation_space,
+            action_space,
+            scale_actions=config.normalize_actions and not config.actions_in_input_normalized,
+            only_imitates=isinstance(config, BCConfig),
+        )
+        part = layout.episodes if config.input_read_episodes else functools.partial(layout.rows, config.seed)
+        datasets = []
+        for target in config.input_ if isinstance(config.input_, list) else [config.input_]:
+            with existing(target, **config.input_read_method_kwargs) as buffer:
+                # Here, because in a task the error would come late and wrapped in Ray's own.
+                if (first := next(buffer.scan(1), None)) is None:
+                    raise ConfigError(f"{buffer!r} is empty, so there is nothing to train on")
+                layout.columns(first)
+                if config.input_read_episodes and first.episodes[0] < 0:
+                    raise ConfigError(f"{buffer!r} was written without episodes: unset input_read_episodes")
+                datasets.append(dataset_of(buffer, [part]))
+        return datasets[0].union(*datasets[1:]) if datasets[1:] else datasets[0]

@@ -1,0 +1,144 @@
+"""Wrappers that write the transitions of Gymnasium environments to a buffer."""
+
+import copy
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import iterate
+
+from rollstore import Batch, BatchWriter, ConfigError, RecordError, Writer
+from rollstore_contrib.trainers._transitions import ARRAY_SPACES, new_episode_key
+
+__all__ = ["RecordTransitions", "RecordVectorTransitions"]
+
+
+class RecordTransitions(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Writes each step before `step` returns. Set `version` whenever the policy changes."""
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], buffer: Writer | BatchWriter, *, version: int | None = None
+    ) -> None:
+        super().__init__(env)
+        self.buffer, self.version = _writable(buffer), version
+        self._obs: Any = None
+        self._episode: int | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._obs, self._episode = copy.deepcopy(obs), new_episode_key()
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        # Copies, since an environment may clip its action in place and reuse its observation's memory.
+        step = {"obs": self._obs, "action": copy.deepcopy(action)}
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._obs, episode, ended = copy.deepcopy(obs), self._episode, terminated or truncated
+        # Unless this step is stored, the next one starts an episode: nothing may be linked across a gap.
+        self._episode = None if ended else new_episode_key()
+        if episode is not None:  # else the step only made an `Autoreset` wrapper reset
+            step |= {
+                "reward": reward if np.ndim(reward) else float(reward),  # type: ignore[arg-type]
+                "next_obs": obs,
+                "terminated": bool(terminated),
+                "truncated": bool(truncated),
+            }
+            self.buffer.write(step, episode=episode, version=self.version)
+            self._episode = None if ended else episode
+        return obs, reward, terminated, truncated, info
+
+
+class RecordVectorTransitions(VectorWrapper):
+    """Writes the steps of all sub-environments at once, in any autoreset mode.
+
+    A step that only resets is left out, and the `next_obs` of a last step is the final observation.
+    """
+
+    def __init__(
+        self, env: VectorEnv[Any, Any, Any], buffer: Writer | BatchWriter, *, version: int | None = None
+    ) -> None:
+        super().__init__(env)
+        self.buffer, self.version = _writable(buffer), version
+        # The attribute first: vector environments of one class share their metadata, and the newest wins.
+        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._resets_in_same_step = mode is AutoresetMode.SAME_STEP
+        self._obs: Any = None
+        self._running = np.zeros(env.num_envs, bool)
+        self._episodes = np.zeros(env.num_envs, np.int64)
+
+    def reset(
+        self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))  # the environment pops it
+        obs, infos = self.env.reset(seed=seed, options=options)
+        self._obs = _column(self.observation_space, obs)
+        self._running[mask] = True
+        self._start_episodes(mask)
+        return obs, infos
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        steps = {"obs": self._obs, "action": _column(self.action_space, actions)}
+        obs, rewards, terminated, truncated, infos = self.env.step(actions)
+        ended, stepped = np.logical_or(terminated, truncated), self._running
+        self._obs = _column(self.observation_space, obs)
+        self._running = ~ended | self._resets_in_same_step
+        if stepped.any():
+            try:
+                steps |= {
+                    "reward": np.asarray(rewards),
+                    "next_obs": self._next_obs(obs, ended, infos),
+                    "terminated": np.asarray(terminated, bool),
+                    "truncated": np.asarray(truncated, bool),
+                }
+                batch = Batch(steps).select(stepped)
+                self.buffer.write(batch, episode=self._episodes[stepped], version=self.version)
+            except BaseException:
+                self._start_episodes(stepped)  # nothing may be linked across the gap
+                raise
+        return obs, rewards, terminated, truncated, infos
+
+    def _start_episodes(self, mask: np.ndarray) -> None:
+        self._episodes[mask] = [new_episode_key() for _ in np.flatnonzero(mask)]
+
+    def _next_obs(self, obs: Any, ended: np.ndarray, infos: dict[str, Any]) -> Any:
+        if not (self._resets_in_same_step and ended.any()):
+            return self._obs
+        if "final_obs" not in infos:
+            raise RecordError(
+                "an environment that resets in the same step must give infos['final_obs']: "
+                "put RecordVectorTransitions inside any wrapper that changes the infos"
+            )
+        column = _column(self.observation_space, obs)
+        for index in np.flatnonzero(ended):
+            _put(column, index, infos["final_obs"][index])
+        return column
+
+
+def _writable(buffer: Writer | BatchWriter) -> Writer | BatchWriter:
+    if not isinstance(buffer, Writer | BatchWriter):
+        raise ConfigError(
+            f"buffer must come from rollstore.open(...) or Buffer.writer(), got {type(buffer).__name__}"
+        )
+    return buffer
+
+
+def _column(space: gymnasium.Space[Any], values: Any) -> Any:
+    """A copy of batched values, as a column of a Batch."""
+    if isinstance(space, spaces.Dict):
+        return {key: _column(part, values[key]) for key, part in space.items()}
+    if isinstance(space, ARRAY_SPACES):
+        return np.array(values)
+    return copy.deepcopy(list(iterate(space, values)))
+
+
+def _put(column: Any, index: Any, value: Any) -> None:
+    if isinstance(column, dict):
+        for key, part in column.items():
+            _put(part, index, value[key])
+    else:
+        column[index] = value

@@ -32,6 +32,7 @@ _KEYWORD = re.compile(
 _ARRAY_START = re.compile(rf"\s*(?:(?:{_TYPE_NAME}\(|[\[({{])\s*)+(?:[-+.\d\])]|nan|inf|true|false)", re.I)
 _TOKEN = re.compile(rf"{_TYPE_NAME}\(|[\[\](){{}}]|[^\s\[\](){{}},;]+")
 _GAP = re.compile(r"(?:^|[\[,])\s*,")
+_ACCOUNTING = re.compile(r"\s*\([\d.]+\)\s*")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 
 
@@ -87,6 +88,8 @@ def numeric(text: str, limits: Limits) -> Any:
         return unpacked(text, limits)
     if "..." in text:
         raise ValueError(f"{shown(text)} was printed with '...' in place of values, which are lost")
+    if _ACCOUNTING.fullmatch(text):
+        raise ValueError(f"{shown(text)} may be a negative number or an array: use a minus sign or []")
     if _GAP.search(text):
         raise ValueError(f"{shown(text)} has an empty element")
     if re.search(r"\d,\d", text) and re.search(r"\d;|\d\s+[-\d]", text):

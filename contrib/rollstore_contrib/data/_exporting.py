@@ -9,9 +9,10 @@ from typing import IO, Any
 
 from rollstore import Batch, ConfigError, RollstoreError
 from rollstore.plugins import redact
-from rollstore_contrib.data._files import COMPRESSIONS, format_by_suffix, new_format
+from rollstore_contrib.data._files import COMPRESSIONS, format_by_suffix, is_jsonl_buffer, new_format
 from rollstore_contrib.data._format import DataError
 from rollstore_contrib.data._handles import opened, scanned
+from rollstore_contrib.data._report import logger
 
 
 def export_data(
@@ -33,6 +34,8 @@ def export_data(
         raise ConfigError(
             f"{redact(url)!r} does not tell the format: end it in .jsonl or .parquet, or give --format"
         )
+    if is_jsonl_buffer(url):
+        raise ConfigError(f"{redact(url)} is a buffer: add to it with import, or export to another name")
     writer = new_format(name)
 
     def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -47,6 +50,9 @@ def export_data(
         url = f"{url.rstrip('/')}/episodes.parquet"
     with opened(buffer, create=False) as reader, _whole_file(url, overwrite) as file:
         writer.write(counted(scanned(reader)), file)
+        subscriptions = reader.stats()["subscriptions"] if hasattr(reader, "stats") else {}
+        if any(counts["set_aside"] for counts in subscriptions.values()):
+            logger.warning("Records that are set aside were not exported; requeue brings them back.")
     return count
 
 

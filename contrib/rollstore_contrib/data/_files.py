@@ -8,6 +8,7 @@ import lzma
 import posixpath
 import re
 import shutil
+import sys
 import tempfile
 import zipfile
 from collections.abc import Generator, Iterator
@@ -28,7 +29,7 @@ _UNREADABLE = {
     rb"\x93NUMPY": "one array without names: save the columns together with np.savez",
     rb"version https://git-lfs": "a Git LFS pointer: fetch the data with git lfs pull",
 }
-_NOT_DATA = re.compile(r"(^|/)([._][^/]*/.*|[._][^/]*|(metadata|dataset_info|dataset_infos|state)\.json)$")
+_NOT_DATA = re.compile(r"(^|/)([._][^/]*/.*|[._][^/]*|(\w*metadata|dataset_info|dataset_infos|state)\.json)$")
 _ARCHIVE_DEPTH = 3
 
 
@@ -36,6 +37,17 @@ def is_file_system(scheme: str) -> bool:
     import fsspec
 
     return scheme.partition("::")[0] in fsspec.available_protocols()
+
+
+def is_jsonl_buffer(url: str) -> bool:
+    """The file of the JSONL backend is a history: only the folder beside it knows what the buffer holds."""
+    import fsspec
+
+    with contextlib.suppress(Exception):  # reading the file itself will report it
+        if url.lower().endswith((".jsonl", ".json")) and "*" not in url and not url.startswith("http"):
+            system, path = fsspec.core.url_to_fs(url)
+            return bool(system.exists(f"{path}.rollstore"))
+    return False
 
 
 def new_format(name: str) -> Format:
@@ -58,6 +70,10 @@ def sources(url: str, options: Options) -> Generator[tuple[Source, Format]]:
 
     name = redact(url)
     try:
+        if url == "-":
+            with local_copy(sys.stdin.buffer) as file:
+                yield from _unpacked("the standard input", file, options, 0)
+            return
         system, path = fsspec.core.url_to_fs(url)
         if system.isfile(path):
             paths = [path]
@@ -88,7 +104,7 @@ def _data_files(paths: list[str], root: str, options: Options) -> list[str]:
     chosen = [path for path in shown if path.lower().endswith(".zip") or format_by_suffix(path)]
     if not chosen and (options.format or len(shown) == 1):
         return shown
-    if skipped := [posixpath.basename(path) for path in shown if path not in set(chosen)]:
+    if skipped := sorted(map(posixpath.basename, set(shown) - set(chosen))):
         options.report.warnings.append(
             f"Skipped {len(skipped):,} files that are in no known format, such as {skipped[0]}."
         )
@@ -112,6 +128,8 @@ def _unpacked(name: str, file: IO[bytes], options: Options, depth: int) -> Itera
             yield from _members(name, archive, file, options, depth)
         else:
             format = options.format or _detected(name, head)
+            if options.query is not None and format != "sqlite":
+                raise ConfigError(f"--query needs a database, but {name} is {format}")
             if depth and format not in ("jsonl", "csv"):  # seeking backwards would decompress it again
                 file = stack.enter_context(local_copy(file))
             yield Source(name, file, options), new_format(format)

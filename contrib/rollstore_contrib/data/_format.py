@@ -58,12 +58,16 @@ class Source:
         """Tell the user what was inferred."""
         add_once(self._options.report.inferred, sentence)
 
+    def warn(self, sentence: str) -> None:
+        """Tell the user of something that may be wrong."""
+        add_once(self._options.report.warnings, f"{self.name}: {sentence}")
+
     def _pieces(self, size: int) -> Generator[str]:
         """Lines, of which the long ones come in pieces of `size` characters."""
         encoding = self._options.encoding or self._encoding()
         guessed = encoding == "utf-8-sig" and not self._options.encoding
         self.file.seek(0)
-        reader = io.TextIOWrapper(self.file, encoding, "surrogateescape" if guessed else "strict", "")  # type: ignore[type-var]
+        reader = io.TextIOWrapper(self.file, encoding, "surrogateescape" if guessed else "strict", "")
         seen: set[str] = set()
         try:
             while text := reader.readline(size):
@@ -91,8 +95,7 @@ class Source:
             raise ValueError("the text is partly not UTF-8; name its encoding with --encoding")
         if not undecoded:
             return text
-        warning = f"{self.name} is not UTF-8 and was read as Windows-1252; --encoding names another."
-        add_once(self._options.report.warnings, warning)
+        self.warn("it is not UTF-8 and was read as Windows-1252; --encoding names another.")
         return text.encode(errors="surrogateescape").decode("cp1252")
 
 

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import hashlib
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,12 +13,10 @@ from rollstore_contrib.data._format import Options
 from rollstore_contrib.data._handles import opened
 from rollstore_contrib.data._limits import limits_of
 from rollstore_contrib.data._mapping import Mapper
-from rollstore_contrib.data._report import ImportReport
+from rollstore_contrib.data._report import ImportReport, logger
 from rollstore_contrib.data._sources import blocks_of
 from rollstore_contrib.data._spool import spool
-from rollstore_contrib.data._storing import Storer
-
-logger = logging.getLogger("rollstore")
+from rollstore_contrib.data._storing import Groups, Storer
 
 
 def import_data(
@@ -48,22 +45,22 @@ def import_data(
     report = ImportReport()
     options = Options(report, limits_of(limits), format, table, query, encoding, decimal)
     show = progress or (lambda read, written: None)
+    mapper, episodes, groups = Mapper(mapping or {}, done_means, options), Episodes(report), Groups()
     with contextlib.ExitStack() as stack:
-        blocks = stack.enter_context(contextlib.closing(blocks_of(source, options)))
-        first = next(blocks, None)  # before the buffer is opened, so that a wrong path creates nothing
-        target = stack.enter_context(opened(buffer))
-        mapper = Mapper(mapping or {}, done_means, target.stats()["settings"]["fields"] or {}, options)
-        episodes, storer, checked = Episodes(report), Storer(target, timeout), stack.enter_context(spool())
-        digest = hashlib.sha256()
-        block = first
-        while block is not None:
+        target = None
+        with contextlib.suppress(ConfigError):  # one that is missing is created once the source has passed
+            target = stack.enter_context(opened(buffer, create=False))
+        checked, digest = stack.enter_context(spool()), hashlib.sha256()
+        for block in stack.enter_context(contextlib.closing(blocks_of(source, options))):
             mapper.map(block)
             episodes.follow(block, bool(mapper.transitions))
-            storer.check(block)
-            digest.update(checked.add(block))
+            groups.count(block)
+            checked.add(block)
+            digest.update(ascii((block.source, block.length, list(block.columns))).encode())
             report.records += block.length
             show(report.records, 0)
-            block = next(blocks, None)
+        target = target or stack.enter_context(opened(buffer))
+        mapper.check_shapes(target.stats()["settings"]["fields"] or {})
         episodes.conclude(mapper.flagged)
         if not report.records:
             report.warnings.append("The source holds no records.")
@@ -75,11 +72,14 @@ def import_data(
             start = 0
             for block in checked:
                 episodes.mark(block, start, bool(mapper.transitions))
+                groups.mark(block)
                 mapper.settle_types(block)
                 start += block.length
                 yield block
 
-        storer.store(finished, digest.hexdigest(), lambda written: show(report.records, written))
+        Storer(target, timeout).store(
+            finished, digest.hexdigest(), lambda written: show(report.records, written)
+        )
     return report
 
 

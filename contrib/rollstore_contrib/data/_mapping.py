@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rollstore import ConfigError
 from rollstore_contrib.data import _cells, _names
 from rollstore_contrib.data._blocks import ABSENT, Block, is_gap, items_of
-from rollstore_contrib.data._format import Options
+from rollstore_contrib.data._format import DataError, Options
 from rollstore_contrib.data._names import FLAGS, METADATA, VALUES, Choice
 from rollstore_contrib.data._report import add_once
 
@@ -17,15 +18,14 @@ class Mapper:
     """After it, metadata is in the columns that `METADATA` names, and transitions have both end flags."""
 
     def __init__(
-        self,
-        mapping: Mapping[str, str | Sequence[str]],
-        done_means: str | None,
-        declared: Mapping[str, str],
-        options: Options,
+        self, mapping: Mapping[str, str | Sequence[str]], done_means: str | None, options: Options
     ) -> None:
-        self._mapping, self._done_means, self._declared = mapping, done_means, declared
+        self._mapping, self._done_means = mapping, done_means
         self._limits, self._report = options.limits, options.report
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._uneven: dict[str, DataError] = {}
+        self._given_columns: list[str] = []
+        self._required: set[str] = set()
         self._fractional: set[str] = set()
         self._numeric: set[str] = set()
         self.transitions: bool | None = None  # the first block decides
@@ -50,6 +50,12 @@ class Mapper:
             rest = {name: self._extra(block, name, column) for name, column in rest.items()}
         block.columns |= {name: column for name, column in rest.items() if name not in block.columns}
 
+    def check_shapes(self, declared: Mapping[str, str]) -> None:
+        """A short row of floats is a damaged one, unless the buffer declares that the length varies."""
+        for field, error in self._uneven.items():
+            if "*" not in declared.get(field, "") + declared.get(field.removeprefix("next_"), ""):
+                raise error
+
     def settle_types(self, block: Block) -> None:
         """Text has one kind of number, so a column is float everywhere if it is anywhere."""
         for name in self._fractional & block.columns.keys():
@@ -58,28 +64,44 @@ class Mapper:
                 block.columns[name] = column.astype(np.float64)
 
     def _choices(self, block: Block) -> dict[str, Choice]:
+        for name in self._given_columns:  # records may differ in their fields
+            block.columns.setdefault(name, [ABSENT] * block.length)
         names = list(block.columns)
         if not all(isinstance(name, str) for name in names):
             raise block.error(0, f"the names of columns must be text, got {_cells.shown(names)}")
         try:
             given = _names.given_choices(self._mapping, names)
-            exported = METADATA["priority"] in names and not given.keys() & VALUES
             if self.transitions is None:
-                self.transitions = not exported and _names.holds_transitions(names, given)
-                if not self.transitions and not exported:
-                    self._note("No observations with actions were found, so the fields are kept as they are.")
+                self._learn_kind(block, given)
             choices = _names.usual_choices(names, given) if self.transitions else given
+        except ConfigError:
+            raise
         except ValueError as error:
-            if type(error) is not ValueError:
-                raise
             raise block.error(0, str(error)) from None
-        if self.transitions and "obs" not in choices:
-            raise block.error(0, f"unlike the rows before, this has no observation, but {', '.join(names)}")
+        if self.transitions:
+            self._required = self._required or choices.keys() & {"obs", "action", "reward"}
+            if lacking := sorted(self._required - choices.keys()):
+                raise block.error(
+                    0, f"unlike the rows before, this has no {lacking[0]}, but {', '.join(names)}"
+                )
         if {"eid", "info"} <= set(names) and "version" not in choices:  # Trinity-RFT
             versions = Choice(("info.model_version",))
             if any(isinstance(item, int) and item >= 0 for item in self._chosen(block, versions)):
                 choices["version"] = versions
         return choices
+
+    def _learn_kind(self, block: Block, given: dict[str, Choice]) -> None:
+        wanted = [name for choice in given.values() for name in choice.columns]
+        self._given_columns = [name for name in wanted if name in block.columns]
+        for name in wanted:
+            if name not in block.columns and all(
+                item is ABSENT for item in items_of(_column_at(block.columns, name))
+            ):
+                raise ConfigError(f"--map: the records of {block.source} have no part {name!r}")
+        exported = METADATA["priority"] in block.columns and not given.keys() & VALUES
+        self.transitions = not exported and _names.holds_transitions(list(block.columns), given)
+        if not self.transitions and not exported:
+            self._note("No observations with actions were found, so the fields are kept as they are.")
 
     def _chosen(self, block: Block, choice: Choice) -> Any:
         columns = [_column_at(block.columns, name) for name in choice.columns]
@@ -128,8 +150,8 @@ class Mapper:
             first = next((item for item in column if not is_gap(item)), None)
             loose = not isinstance(first, np.ndarray | bytes)
             column = self._parsed(block, field, column)
-            if loose and not varied and "*" not in self._declared.get(field, ""):
-                self._check_shapes(block, field, column)
+            if loose and not varied and field not in self._uneven:
+                self._compare_shapes(block, field, column)
         if field == "reward" and isinstance(column, np.ndarray):
             column = column.reshape(-1) if column.size == block.length else column
             return column.astype(np.float64) if column.dtype.kind in "biu" else column
@@ -147,7 +169,7 @@ class Mapper:
 
     def _parsed(self, block: Block, name: str, items: list[Any]) -> Any:
         """Observations and actions may also be text or mappings, but then in every row."""
-        if any(isinstance(item, str) and item.lstrip().startswith(('{"', "{'")) for item in items[:1]):
+        if all(isinstance(item, str) and item.lstrip().startswith(('{"', "{'")) for item in items):
             items = _converted(block, name, items, lambda item: _cells.structure(item, self._limits))
         if all(isinstance(item, dict) and item and item.keys() == items[0].keys() for item in items):
             parts = Block.of_records(items).columns
@@ -185,19 +207,19 @@ class Mapper:
             raise ValueError(f"{_cells.shown(item)} is not a number or a regular array of numbers")
         return array[0, ...]
 
-    def _check_shapes(self, block: Block, field: str, column: Any) -> None:
-        """A short row of floats is a damaged one. Whole numbers may be tokens, of any length."""
+    def _compare_shapes(self, block: Block, field: str, column: Any) -> None:
         arrays = column[:1] if isinstance(column, np.ndarray) else column
-        if field not in self._numeric or not any(array.dtype.kind == "f" for array in arrays):
+        if isinstance(column, dict) or field not in self._numeric:
             return
+        if not any(array.dtype.kind == "f" for array in arrays):
+            return  # whole numbers may be tokens, of any length
         expected = self._shapes.setdefault(field.removeprefix("next_"), arrays[0].shape)
-        for row, array in enumerate(arrays):
-            if array.shape != expected:
-                raise block.error(
-                    row,
-                    f"{field} has shape {array.shape}, but {expected} came before. If lengths really "
-                    f'vary, declare it in the buffer\'s settings: fields={{"{field}": "float32[*]"}}',
-                )
+        if odd := [row for row, array in enumerate(arrays) if array.shape != expected]:
+            self._uneven[field] = block.error(
+                odd[0],
+                f"{field} has shape {arrays[odd[0]].shape}, but {expected} came before. If lengths really "
+                f'vary, declare it in the buffer\'s settings: fields={{"{field}": "float32[*]"}}',
+            )
 
     def _extra(self, block: Block, name: str, column: Any) -> Any:
         """Any other column of transitions becomes an array if it can, and otherwise stays as it is."""

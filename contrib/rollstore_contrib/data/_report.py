@@ -1,6 +1,9 @@
 """What an import did."""
 
 import dataclasses
+import logging
+
+logger = logging.getLogger("rollstore")
 
 
 @dataclasses.dataclass

@@ -26,7 +26,10 @@ def blocks_of(given: Any, options: Options) -> Generator[Block]:
     if isinstance(given, list | tuple) and given and all(isinstance(g, str | os.PathLike) for g in given):
         for each in given:
             yield from blocks_of(each, options)
-    elif isinstance(given, str) and not _is_buffer(given, options) and not _is_database(given, options):
+    elif isinstance(given, str) and _is_buffer(given, options):
+        records = buffer_records(Named(given, options.table))
+        yield from gathered(records, Source(redact(given), io.BytesIO(), options))
+    elif isinstance(given, str) and not _is_database(given, options):
         with contextlib.closing(_files.sources(given, options)) as sources:
             for source, format in sources:
                 yield from gathered(_read(format, source), source)
@@ -43,7 +46,8 @@ def _read(format: Any, source: Source) -> Iterator[Any]:
 def _is_buffer(text: str, options: Options) -> bool:
     if options.format is not None:
         return options.format == "buffer"
-    return text.startswith(("redis://", "rediss://")) or text.lower().endswith((".yaml", ".yml", ".toml"))
+    named = text.startswith(("redis://", "rediss://")) or text.lower().endswith((".yaml", ".yml", ".toml"))
+    return named or _files.is_jsonl_buffer(text)
 
 
 def _is_database(text: str, options: Options) -> bool:
@@ -56,8 +60,8 @@ def _is_database(text: str, options: Options) -> bool:
 
 def _items(given: Any, source: Source) -> Iterator[Any]:
     options, library = source._options, type(given).__module__.partition(".")[0]
-    if _is_buffer(given, options) if isinstance(given, str) else hasattr(given, "update_priorities"):
-        yield from buffer_records(Named(given, options.table) if isinstance(given, str) else given)
+    if hasattr(given, "update_priorities"):
+        yield from buffer_records(given)
     elif isinstance(given, str) or library == "sqlalchemy":
         from rollstore_contrib.data._formats.sql import read_database
 

@@ -14,11 +14,9 @@ class Spool:
         self._file = file
         self._count = 0
 
-    def add(self, item: Any) -> bytes:
-        data = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        self._file.write(data)
+    def add(self, item: Any) -> None:
+        pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
         self._count += 1
-        return data
 
     def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)

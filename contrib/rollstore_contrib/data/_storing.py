@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import itertools
+import math
 import os
 import re
 import secrets
@@ -22,23 +23,30 @@ from rollstore_contrib.data._names import METADATA
 _SHARE_OF_ROOM = 4  # a write that needed the whole buffer would wait for readers to empty it
 
 
+class Groups:
+    """A group without a stated size is all the rows that have its key, wherever they are."""
+
+    def __init__(self) -> None:
+        self._sizes = Counter[Any]()
+
+    def count(self, block: Block) -> None:
+        keys = _plain(block.columns.get(METADATA["group"], []))
+        for row, key in enumerate(keys):
+            if key is not None and not isinstance(key, int | str):
+                raise block.error(row, f"a group must be text or a whole number, got {key!r}")
+        if METADATA["group_size"] not in block.columns:
+            self._sizes.update(key for key in keys if key is not None)
+
+    def mark(self, block: Block) -> None:
+        if METADATA["group"] in block.columns and METADATA["group_size"] not in block.columns:
+            keys = _plain(block.columns[METADATA["group"]])
+            block.columns[METADATA["group_size"]] = [self._sizes.get(key) for key in keys]
+
+
 class Storer:
     def __init__(self, buffer: Buffer, timeout: float | None) -> None:
         self._buffer, self._timeout = buffer, timeout
         self._settings = buffer.stats()["settings"]
-        self._group_sizes = Counter[Any]()
-
-    def check(self, block: Block) -> None:
-        """The first pass. A group without a stated size is all the rows that have its key."""
-        columns = block.columns
-        for argument, name in METADATA.items():
-            if name in columns and argument != "episode":
-                columns[name] = [_plain(item) for item in items_of(columns[name])]
-        for row, key in enumerate(columns.get(METADATA["group"], ())):
-            if key is not None and not isinstance(key, int | str):
-                raise block.error(row, f"a group must be text or a whole number, got {key!r}")
-            if key is not None and METADATA["group_size"] not in columns:
-                self._group_sizes[key] += 1
 
     def store(self, blocks: Callable[[], Iterator[Block]], digest: str, done: Callable[[int], None]) -> None:
         def writes() -> Iterator[Block]:
@@ -81,12 +89,12 @@ class Storer:
 
     def _write(self, block: Block, attempt: int, number: int, timeout: float | None) -> np.ndarray:
         columns = block.columns
-        metadata = {argument: columns.pop(name) for argument, name in METADATA.items() if name in columns}
+        metadata = {
+            argument: _plain(columns.pop(name)) for argument, name in METADATA.items() if name in columns
+        }
         if "episode" in metadata:  # offset, so as not to continue an episode that this handle has open
-            lanes = metadata["episode"].tolist()
+            lanes = metadata["episode"]
             metadata["episode"] = [None if lane == NO_LANE else attempt + lane for lane in lanes]
-        if "group" in metadata and "group_size" not in metadata:
-            metadata["group_size"] = [self._group_sizes.get(key) for key in metadata["group"]]
         try:
             data = Batch(columns) if columns and is_dense(columns) else block.records()
             return self._buffer.write(data, **metadata, key=f"import {attempt} {number}", timeout=timeout)
@@ -96,11 +104,18 @@ class Storer:
             raise block.error(min(int(match[1] or 0), block.length - 1), match[2]) from None
 
 
-def _plain(item: Any) -> Any:
-    item = item.item() if isinstance(item, np.generic) else item
-    if isinstance(item, float) and item.is_integer() and abs(item) < 2**53:
-        return int(item)
-    return None if is_gap(item) else item
+def _plain(column: Any) -> list[Any]:
+    """Metadata as Python values. Data frames turn whole numbers with gaps into floats with NaN."""
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
+        return column.tolist()  # type: ignore[no-any-return]
+    items = (item.item() if isinstance(item, np.generic) else item for item in items_of(column))
+    return [None if is_gap(item) else _whole(item) if isinstance(item, float) else item for item in items]
+
+
+def _whole(number: float) -> float | None:
+    if number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    return None if math.isnan(number) else number
 
 
 def _compact(ids: np.ndarray) -> np.ndarray | range:

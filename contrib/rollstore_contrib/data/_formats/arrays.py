@@ -101,7 +101,8 @@ def _members(group: Any) -> dict[str, Any]:
 
 
 def _datasets(group: Any, path: tuple[str, ...], source: Source, seen: set[Any]) -> Arrays:
-    limits, found = source._options.limits, {}
+    limits = source._options.limits
+    found: Arrays = {}
     limits.check("depth", len(path), "the nesting")
     if group.id in seen:
         raise ValueError(f"the group {'/'.join(path)} is linked from two places")

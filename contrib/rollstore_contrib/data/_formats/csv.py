@@ -6,6 +6,7 @@ The file is read twice: once to learn the type of each column and the decimal ma
 import contextlib
 import csv
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -15,7 +16,7 @@ from rollstore_contrib.data import _cells
 from rollstore_contrib.data._format import Format, Source
 from rollstore_contrib.data._names import is_usual
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = (",", ";", "\t", "|", " ")
 _SAMPLE_ROWS = 50
 _GROUPING = "'\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 _WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
@@ -29,6 +30,8 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
+_SIMPLE = re.compile(r"-?[0-9]+\.[0-9]+(e[+-]?[0-9]+)?")
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
 _SPECIAL = {"nan", "inf", "-inf", "+inf", "infinity", "-infinity"}
 _NO_VALUE = {"", "na", "n/a", "#n/a", "null", "none", "\\n"}
 
@@ -50,7 +53,8 @@ class Csv(Format):
 def _rows(source: Source, delimiter: str) -> Generator[list[str]]:
     """The rows that are not blank. `source.line` is where each starts."""
     lines = (line.lstrip("\ufeff") if "\x1a" not in line[:1] else "" for line in source.lines())
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    spaced = delimiter.endswith(" ")
+    reader = csv.reader(lines, delimiter=delimiter[0], strict=True, skipinitialspace=spaced)
     while True:
         start = reader.line_num + 1
         try:
@@ -76,6 +80,11 @@ class _Table:
         self._source = source
         found = max((self._layout(delimiter) for delimiter in _DELIMITERS), key=lambda layout: layout[0])
         _, self.delimiter, self._header_line, self._header = found
+        if not self._header:
+            next(_rows(source, ","), None)  # raises, unless the file is empty
+        elif len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:]):
+            _, self.delimiter, self._header_line, self._header = self._layout(f"{self.delimiter} ")
+        self.last_line = math.inf
         self.names = [cell.strip().removeprefix("# ") for cell in self._header]
         source.line = self._header_line
         if any("\0" in name for name in self.names):
@@ -91,9 +100,7 @@ class _Table:
         with contextlib.suppress(ValueError), contextlib.closing(_rows(self._source, delimiter)) as rows:
             sample.extend((self._source.line, row) for row in itertools.islice(rows, _SAMPLE_ROWS))
         if not sample:
-            if delimiter == ",":
-                next(_rows(self._source, delimiter), None)  # raises, unless the file is empty
-            return (0,), delimiter, 0, []
+            return (-1,), delimiter, 0, []
         usual = [sum(is_usual(cell.strip()) for cell in row) for _, row in sample]
         first_data = next((i for i, (_, row) in enumerate(sample) if _is_data(row)), len(sample))
         if max(usual[: first_data + 1]) >= 2:
@@ -105,6 +112,8 @@ class _Table:
             filled = (i for i, (_, row) in enumerate(sample) if len(row) >= width - 1 and _width(row) > 1)
             place = next(filled, 0) if width > 1 else 0
         line, header = sample[place]
+        if delimiter == " " and (usual[place] < 3 or not _is_data(sample[-1][1])):
+            return (-1,), delimiter, 0, []  # it is prose, not what np.savetxt writes
         fitting = sum(len(row) == len(header) for _, row in sample[place:]) / len(sample[place:])
         score = (usual[place] if usual[place] >= 2 else 0, len(header) > 1, round(4 * fitting), len(header))
         return score, delimiter, line, header
@@ -115,6 +124,8 @@ class _Table:
         for row in _rows(source, self.delimiter):
             if source.line < self._header_line:
                 source.note(f"The header is on line {self._header_line}; the lines above it were skipped.")
+            elif source.line > self.last_line:
+                return
             elif row == self._header:  # the first, or that of a file that was appended
                 continue
             elif len(row) == width:
@@ -132,6 +143,12 @@ def _is_data(row: list[str]) -> bool:
     return 2 * sum(map(_cells.looks_numeric, row)) > len(row)
 
 
+def _is_total(row: list[str]) -> bool:
+    label, *rest = (cell.strip() for cell in row if cell.strip())
+    numbers = (any(pattern.fullmatch(_tidy(cell)) for pattern in _NUMBER.values()) for cell in rest)
+    return label.lower().rstrip(":") in _TOTALS and all(numbers)
+
+
 def _tidy(cell: str) -> str:
     return cell.strip().replace("\N{MINUS SIGN}", "-")
 
@@ -144,12 +161,33 @@ class _Types:
         self._names = table.names
         self._kinds: list[dict[str, tuple[int, str]]] = [{} for _ in table.names]  # with the first example
         self._counts_rows = True
-        for number, row in enumerate(table.rows()):
-            self._counts_rows &= row[0].strip() in (str(number), str(number + 1))
-            for cell, kinds in zip(row, self._kinds, strict=True):
-                if (kind := self._kind(_tidy(cell), "text" in kinds)) not in kinds:
-                    kinds[kind] = (source.line, cell)
+        self._texts = [0] * len(table.names)
+        count, held = 0, None
+        for count, row in enumerate(table.rows(), 1):
+            self._counts_rows &= row[0].strip() in (str(count - 1), str(count))
+            if held is not None:
+                self._learn(*held)
+            held = (row, source.line)
+        if held is not None and count > 2 and _is_total(held[0]):
+            source.warn(f"line {held[1]} was skipped, as a row of totals.")
+            table.last_line = held[1] - 1
+        elif held is not None:
+            self._learn(*held)
+        self._warn_of_stray_text(count)
         self._mark = source._options.decimal or self._decimal_mark(table.delimiter)
+
+    def _learn(self, row: list[str], line: int) -> None:
+        for index, (cell, kinds) in enumerate(zip(row, self._kinds, strict=True)):
+            if "." not in kinds or not _SIMPLE.fullmatch(cell):
+                kind = self._kind(_tidy(cell), "text" in kinds)
+                kinds.setdefault(kind, (line, cell))
+                self._texts[index] += kind == "text"
+
+    def _warn_of_stray_text(self, rows: int) -> None:
+        for name, kinds, texts in zip(self._names, self._kinds, self._texts, strict=True):
+            if 0 < 2 * texts < rows and kinds.keys() - {"text", "none", "structure"}:
+                line, cell = kinds["text"]
+                self._source.warn(f"{name!r} is read as text, because line {line} has {_cells.shown(cell)}.")
 
     def _kind(self, text: str, is_text: bool) -> str:
         if _WHOLE.fullmatch(text):
@@ -197,6 +235,8 @@ class _Types:
         if kinds == {"whole"}:
             convert = int
         elif kinds and kinds <= numbers:
+            if self._mark == "." and "none" not in self._kinds[index]:
+                return self._quick_float
             convert = self._float
         elif kinds == {"flag"}:
             convert = _cells.flag
@@ -208,9 +248,13 @@ class _Types:
             return str
         return lambda cell: None if (text := _tidy(cell)).lower() in _NO_VALUE else convert(text)
 
+    def _quick_float(self, cell: str) -> float:
+        try:
+            return float(cell)
+        except ValueError:
+            return self._float(_tidy(cell))
+
     def _float(self, text: str) -> float:
-        if self._mark == "." and text.isascii() and "," not in text and "'" not in text:
-            return float(text)
         grouping = _GROUPING + ("," if self._mark == "." else ".")
         return float(text.translate(dict.fromkeys(map(ord, grouping))).replace(",", "."))
 

@@ -14,6 +14,7 @@ from rollstore_contrib.data import _exact
 from rollstore_contrib.data._blocks import Block
 from rollstore_contrib.data._cells import json_value
 from rollstore_contrib.data._format import Format, Source
+from rollstore_contrib.data._names import METADATA
 from rollstore_contrib.data._trajectories import is_trajectory, steps_of
 
 _PIECE = 1 << 16
@@ -61,7 +62,7 @@ def _whole_document(document: dict[str, Any], source: Source) -> Iterator[Any]:
     """A file that is one object may be a table, in the shapes that pandas and `json.dump` give it."""
     values = list(document.values())
     wrapper = next((key for key in _WRAPPERS if isinstance(document.get(key), list) and document[key]), None)
-    if _exact.METADATA["priority"] in document:
+    if METADATA["priority"] in document:
         yield document
     elif {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:
         source.line = 0

@@ -10,9 +10,10 @@ import numpy as np
 from rollstore import Batch
 from rollstore.plugins import require
 from rollstore_contrib.data import _exact
-from rollstore_contrib.data._blocks import ABSENT, BLOCK_BYTES, Block, rows_per_block
+from rollstore_contrib.data._blocks import ABSENT, BLOCK_BYTES, Block, is_gap, rows_per_block
 from rollstore_contrib.data._format import Format, Source
 from rollstore_contrib.data._formats.arrow import AS_JSON, nulls_of, pyarrow, read_table
+from rollstore_contrib.data._formats.jsonl import Jsonl
 from rollstore_contrib.data._formats.rllib import encode_episodes
 from rollstore_contrib.data._spool import spool
 
@@ -53,6 +54,10 @@ class Parquet(Format):
 
 class RllibEpisodes(Parquet):
     suffixes = ()
+
+    def read(self, source: Source) -> Iterator[Any]:
+        is_parquet = source.file.read(4) == b"PAR1"
+        return super().read(source) if is_parquet else Jsonl().read(source)
 
     def write(self, batches: Iterator[Batch], file: IO[bytes]) -> None:
         arrow = pyarrow()
@@ -109,12 +114,12 @@ def _is_native(value: Any) -> bool:
 
 def _for_arrow(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and _is_native(value):
-        return [_for_arrow(part) for part in value] if value.ndim > 1 else value
+        return [_for_arrow(part) for part in np.asarray(value)] if value.ndim > 1 else value
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _for_arrow(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_for_arrow(item) for item in value]
-    if isinstance(value, float | bytes):
+    if isinstance(value, float):
         return value
     return None if value is ABSENT else _exact.plain(value)
 
@@ -123,21 +128,23 @@ def _inferred(items: list[Any]) -> Any:
     arrow, first = pyarrow(), items[0]
     alike = isinstance(first, np.ndarray) and _is_native(first)
     if not alike or not all(_exact.types_of(item) == _exact.types_of(first) for item in items):
-        values = [_for_arrow(item) for item in items]
-        if len({type(value) for value in values} & {str, bytes}) > 1:
-            raise TypeError("Arrow would turn the text into bytes")
+        binary = all(is_gap(item) or isinstance(item, bytes) for item in items)
+        values = [item if binary and item is not ABSENT else _for_arrow(item) for item in items]
         return arrow.array(values)
     array = arrow.array(np.array(items).reshape(-1))
     for width in reversed(first.shape):
-        array = arrow.ListArray.from_arrays(np.arange(0, len(array) + 1, width, np.int32), array)
+        array = arrow.ListArray.from_arrays(np.arange(0, len(array) + 1, width, dtype=np.int32), array)
     return array
 
 
 def _common_type(items: list[Any], earlier: Any) -> Any:
     arrow = pyarrow()
     try:
-        schemas = [arrow.schema([("", kind)]) for kind in (_inferred(items).type, earlier or arrow.null())]
-        return arrow.unify_schemas(schemas)[0].type
+        kinds = {_inferred(items).type, earlier or arrow.null()}
+        if {arrow.string(), arrow.binary()} <= kinds:
+            return None  # Arrow would turn the text into bytes
+        schemas = [arrow.schema([("", kind)]) for kind in kinds]
+        return arrow.unify_schemas(schemas, promote_options="permissive")[0].type
     except (arrow.ArrowException, TypeError, OverflowError):
         return None
 

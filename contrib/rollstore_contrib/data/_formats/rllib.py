@@ -1,5 +1,6 @@
 """RLlib's episodes, as the msgpack of a `SingleAgentEpisode`'s state."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from rollstore_contrib.data._blocks import Block, column_of, items_of, length_of
 from rollstore_contrib.data._format import DataError
 from rollstore_contrib.data._limits import Limits
 from rollstore_contrib.data._pickles import array_of, plain_dtype
+from rollstore_contrib.data._report import logger
 from rollstore_contrib.data._trajectories import episode_block
 
 _STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
@@ -63,24 +65,23 @@ def _decoded(value: Any, limits: Limits, depth: int) -> Any:
 
 def encode_episodes(batches: Iterator[Batch]) -> Iterator[bytes]:
     """Holds only the episodes that are under way. Those that never end are written as truncated."""
-    running: dict[int, list[dict[str, Any]]] = {}
+    running: dict[int, tuple[int, list[dict[str, Any]]]] = {}  # with the id of the first step
+    splits = 0
     for batch in batches:
-        for step, id, episode in zip(
-            batch.records(), batch.ids.tolist(), batch.episodes.tolist(), strict=True
-        ):
+        rows = zip(batch.records(), batch.ids.tolist(), batch.episodes.tolist(), strict=True)
+        for step, step_id, episode in rows:
             if lacking := [name for name in ("obs", "action", "next_obs") if step.get(name) is None]:
-                raise DataError(f"record {id} has no {lacking[0]!r}, which RLlib's episodes need")
-            number = id if episode < 0 else episode  # an episode's number is the id of its first step
-            steps = running.setdefault(number, [])
-            if steps and not _same(steps[-1]["next_obs"], step["obs"]):
+                raise DataError(f"record {step_id} has no {lacking[0]!r}, which RLlib's episodes need")
+            if episode in running and not _same(running[episode][1][-1]["next_obs"], step["obs"]):
                 # RLlib keeps each observation once, so one episode could not hold both.
-                yield _encoded(f"{number}-{id}", steps)
-                steps.clear()
-            steps.append(step)
-            if episode < 0 or step.get("terminated") or step.get("truncated"):
-                yield _encoded(str(number), running.pop(number))
-    for number, steps in running.items():
-        yield _encoded(str(number), steps)
+                yield _encoded(*running.pop(episode))
+                splits += 1
+            running.setdefault(episode, (step_id, []))[1].append(step)
+            if step.get("terminated") or step.get("truncated"):
+                yield _encoded(*running.pop(episode))
+    yield from itertools.starmap(_encoded, running.values())
+    if splits:
+        logger.warning("Episodes were cut at %d steps whose next_obs is not the next step's obs.", splits)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -92,7 +93,7 @@ def _same(first: Any, second: Any) -> bool:
     return bool(np.array_equal(first, second, equal_nan=floats))
 
 
-def _encoded(name: str, steps: list[dict[str, Any]]) -> bytes:
+def _encoded(name: int, steps: list[dict[str, Any]]) -> bytes:
     def series(data: list[Any]) -> dict[str, Any]:
         return {"data": data, "lookback": 0, "finalized": False, "space": None}
 
@@ -104,7 +105,7 @@ def _encoded(name: str, steps: list[dict[str, Any]]) -> bytes:
         and all(isinstance(step.get(key), int | float | np.number | np.bool_ | np.ndarray) for step in steps)
     ]
     state = {
-        "id_": name,
+        "id_": str(name),
         **dict.fromkeys(["agent_id", "module_id", "multi_agent_episode_id"]),
         "observations": series([_trainable(o) for o in [steps[0]["obs"], *(s["next_obs"] for s in steps)]]),
         "actions": series([_trainable(step["action"]) for step in steps]),

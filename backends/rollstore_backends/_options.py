@@ -7,6 +7,9 @@ from urllib.parse import urlsplit
 
 from rollstore import Backend, ConfigError
 
+TIMEOUT = 4.0
+"""The seconds that a server may stay silent, by default."""
+
 
 def seconds(option: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:

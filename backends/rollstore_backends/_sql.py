@@ -54,6 +54,7 @@ def _among_keys(count: int) -> sa.ColumnElement[bool]:
 _STATEMENTS: dict[str, Any] = {
     "version": sa.select(sa.func.max(schema.c.version)),
     "names": sa.select(buffers.c.name),
+    "chunk_keys": sa.select(chunks.c.chunk).where(_mine(chunks)).distinct(),
     "add_buffer": buffers.insert(),
     "newest": sa.select(sa.func.max(log.c.position)).where(_mine(log)),
     "add_header": log.insert(),
@@ -233,11 +234,17 @@ class SqlBackend(Backend):
         with self._writing() as cursor:
             list(self._run_on_keys(cursor, "drop", keys))
 
-    def names(self) -> list[str]:
+    def _column(self, statement_name: str) -> list[Any]:
         if not self._has_tables():
             return []
         with self._cursor() as cursor:
-            return [name.decode() for (name,) in self._run(cursor, "names").fetchall()]
+            return [value for (value,) in self._run(cursor, statement_name).fetchall()]
+
+    def names(self) -> list[str]:
+        return [name.decode() for name in self._column("names")]
+
+    def chunk_keys(self) -> list[str]:
+        return self._column("chunk_keys")
 
     def _clear(self, cursor: Any) -> None:
         for each in (buffers, log, chunks):

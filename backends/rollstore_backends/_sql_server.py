@@ -4,12 +4,13 @@ An append counts up its buffer's row, and the lock on that row puts commits in t
 Each backend takes the lock and commits in one request, so that a client that stalls cannot hold up the rest.
 """
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from rollstore_backends._options import seconds
+from rollstore_backends._options import TIMEOUT, check_server_url, seconds
 from rollstore_backends._sql import SqlBackend, key_column, table, value_column
 
 _DESTROY_SECONDS = 600.0
@@ -23,13 +24,26 @@ class SqlServerBackend(SqlBackend):
     sharing = "network"
 
     _current_schema: ClassVar[str]
+    _example: ClassVar[str]
 
     def __init__(
-        self, path: str, name: str, *, create: bool, timeout: float, connect_args: Mapping[str, Any] | None
+        self,
+        path: str,
+        name: str,
+        *,
+        create: bool = True,
+        timeout: float = TIMEOUT,
+        connect_args: Mapping[str, Any] | None = None,
     ) -> None:
+        check_server_url(path, self._example)
+        self._address = self._address_in(path)
         self._timeout = seconds("timeout", timeout)
         self._connect_args = dict(connect_args or {})
         super().__init__(path, name, create=create)
+
+    @abstractmethod
+    def _address_in(self, url: str) -> dict[str, Any]:
+        """The URL as keywords for the driver."""
 
     def _stored_version(self, cursor: Any) -> int | None:
         # The database may hold anything else, as long as these names are free or ours.

@@ -10,12 +10,10 @@ from sqlalchemy.dialects.mysql.pymysql import MySQLDialect_pymysql
 
 from rollstore import Chunk, ConfigError
 from rollstore_backends import _sql
-from rollstore_backends._options import check_server_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
 __all__ = ["MySQLBackend"]
 
-_EXAMPLE = "mysql://user@host:3306/database"
 _PART_BYTES = 1 << 20  # sent as hex, this still fits the smallest default of max_allowed_packet, 4 MB
 
 _chunks = _sql.table(
@@ -44,22 +42,13 @@ class MySQLBackend(SqlServerBackend):
         "load": sa.select(_sql.chunks.c.chunk, _sql.chunks.c.data).order_by(sa.text("chunk, part")),
     }
     _current_schema = "DATABASE()"
+    _example = "mysql://user@host:3306/database"
 
-    def __init__(
-        self,
-        path: str,
-        name: str,
-        *,
-        create: bool = True,
-        timeout: float = 4,
-        connect_args: Mapping[str, Any] | None = None,
-    ) -> None:
-        check_server_url(path, _EXAMPLE)
-        url = sa.make_url(path)
-        if not url.database:
-            raise ConfigError(f"the URL must name a database, as in {_EXAMPLE}")
-        self._address = dict(self._dialect.create_connect_args(url)[1])
-        super().__init__(path, name, create=create, timeout=timeout, connect_args=connect_args)
+    def _address_in(self, url: str) -> dict[str, Any]:
+        parts = sa.make_url(url)
+        if not parts.database:
+            raise ConfigError(f"the URL must name a database, as in {self._example}")
+        return dict(self._dialect.create_connect_args(parts)[1])
 
     def _connect(self) -> Any:
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), self._timeout)

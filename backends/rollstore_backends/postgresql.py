@@ -13,7 +13,6 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from rollstore import Chunk, ConfigError
 from rollstore_backends import _sql
-from rollstore_backends._options import check_server_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
 __all__ = ["PostgreSQLBackend"]
@@ -65,24 +64,19 @@ class PostgreSQLBackend(SqlServerBackend):
     _tables = (_sql.schema, counted_buffers, _sql.log, _sql.chunks)
     _own_statements: ClassVar = {"add_chunk": postgresql.insert(_sql.chunks).on_conflict_do_nothing()}
     _current_schema = "current_schema()"
+    _example = "postgresql://user@host:5432/database"
 
-    def __init__(
-        self,
-        path: str,
-        name: str,
-        *,
-        create: bool = True,
-        timeout: float = 4,
-        connect_args: Mapping[str, Any] | None = None,
-    ) -> None:
-        check_server_url(path, "postgresql://user@host:5432/database")
+    _listener: _Connection | None = None
+
+    @property
+    def _channel(self) -> str:
+        return f"rollstore_{self._buffer % 2**64:x}"
+
+    def _address_in(self, url: str) -> dict[str, Any]:
         try:
-            self._address: dict[str, Any] = conninfo_to_dict(f"postgresql://{path.partition('://')[2]}")
+            return conninfo_to_dict(f"postgresql://{url.partition('://')[2]}")
         except psycopg.ProgrammingError as error:
             raise ConfigError(str(error).strip()) from None
-        self._listener: _Connection | None = None
-        super().__init__(path, name, create=create, timeout=timeout, connect_args=connect_args)
-        self._channel = f"rollstore_{self._buffer % 2**64:x}"
 
     def _connect(self) -> _Connection:
         arguments: dict[str, Any] = {"connect_timeout": math.ceil(self._timeout), **self._address}

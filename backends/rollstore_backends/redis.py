@@ -11,7 +11,7 @@ import redis
 
 from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import redact
-from rollstore_backends._options import check_server_url, seconds
+from rollstore_backends._options import TIMEOUT, check_server_url, seconds
 
 __all__ = ["RedisBackend"]
 
@@ -37,7 +37,7 @@ class RedisBackend(Backend):
         name: str,
         *,
         create: bool = True,
-        timeout: float = 4,
+        timeout: float = TIMEOUT,
         connect_args: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(path, name)
@@ -72,7 +72,6 @@ class RedisBackend(Backend):
         for key, expected in ((self._log, b"stream"), (self._chunks, b"hash")):
             if (found := self._call([b"TYPE", key])) not in (expected, b"none"):
                 raise ConfigError(f"the key {key.decode()} holds another program's {found.decode()}")
-        self._newest()
 
     def _warn_of_risks(self) -> None:
         try:
@@ -147,6 +146,9 @@ class RedisBackend(Backend):
             keys.update(page)
             if cursor == b"0":
                 return [unquote(key[len("rollstore:{") : -len("}:log")]) for key in keys]
+
+    def chunk_keys(self) -> list[str]:
+        return [key.decode() for key in self._call([b"HKEYS", self._chunks])]
 
     def destroy(self) -> None:
         self._call([b"UNLINK", self._log, self._chunks])

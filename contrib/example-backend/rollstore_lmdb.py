@@ -5,7 +5,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import lmdb
 
@@ -14,11 +15,15 @@ from rollstore import Backend, Chunk, ConfigError
 # LMDB allows one environment for each folder in a process, so handles share it. It closes with the last.
 _environments: weakref.WeakValueDictionary[str, lmdb.Environment] = weakref.WeakValueDictionary()
 _opening = threading.Lock()
-# An environment must not be used after a fork, so the child closes those that it inherits.
-os.register_at_fork(after_in_child=lambda: [_environments.pop(key).close() for key in list(_environments)])
-os.register_at_fork(
-    before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
-)
+
+
+def _after_fork() -> None:  # a child must not use the environments that it inherits
+    while _environments:
+        _environments.popitem()[1].close()
+    _opening.release()
+
+
+os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_after_fork)
 
 
 def _environment(folder: str, map_size: int) -> lmdb.Environment:
@@ -32,7 +37,7 @@ def _environment(folder: str, map_size: int) -> lmdb.Environment:
 
 def _items(transaction: lmdb.Transaction, prefix: bytes, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
     cursor = transaction.cursor()
-    rest = cursor if cursor.set_range(prefix + start) else ()
+    rest: Iterable[Any] = cursor if cursor.set_range(prefix + start) else ()
     return itertools.takewhile(lambda item: item[0].startswith(prefix), rest)
 
 
@@ -89,6 +94,10 @@ class LMDBBackend(Backend):
     def names(self) -> list[str]:
         with self._environment.begin() as transaction:
             return [entry[8:].decode() for _, entry in _items(transaction, b"N")]
+
+    def chunk_keys(self) -> list[str]:
+        with self._environment.begin() as transaction:
+            return [key.removeprefix(self._chunks).decode() for key, _ in _items(transaction, self._chunks)]
 
     def destroy(self) -> None:
         with self._environment.begin(write=True) as transaction:

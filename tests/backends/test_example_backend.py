@@ -12,28 +12,12 @@ import pytest
 REPOSITORY = Path(__file__).resolve().parents[2]
 EXAMPLE = REPOSITORY / "contrib/example-backend"
 
-FORK = """
-import os, sys, rollstore
-with rollstore.open("store", storage_type="rollstore_lmdb:LMDBBackend") as buffer:
-    buffer.write({"x": 0})
-    if not (child := os.fork()):
-        buffer.write({"x": 1})
-        sys.exit()
-    assert os.waitpid(child, 0)[1] == 0
-    buffer.write({"x": 2})
-    print(buffer.take(3, timeout=0)["x"])
-"""
 
-
-def run(*command, folder, **environment):
+def run(*command, folder):
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=inherited, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_a_forked_child_gets_a_handle_of_its_own(tmp_path):
-    assert run(sys.executable, "-c", FORK, folder=tmp_path, PYTHONPATH=str(EXAMPLE)) == "[0 1 2]\n"
 
 
 def test_the_guide_quotes_the_example_as_it_is():

@@ -4,10 +4,8 @@ Past damage in the log, replay could acknowledge the wrong records, since a leas
 writes count from there on: a record may come back that had left, but none that is intact stays behind.
 """
 
-import contextlib
-import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
 import msgspec
 import numpy as np
@@ -18,16 +16,14 @@ from rollstore._engine.reading import Reading
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
 from rollstore._engine.verification import History, Reader, damaged_chunks
-from rollstore._errors import BackendError, CorruptionError
+from rollstore._errors import BackendError
 from rollstore._records import intake
 from rollstore._records.batch import Batch
-from rollstore._records.chunk import Chunk
 from rollstore._records.values import Limits
 from rollstore._state import handles, writes
 from rollstore._state.entries import Header, Write, chunk_keys
 from rollstore._state.state import Outcome, Refusal, State, Ticket
 
-_KEY = re.compile(r"([0-9a-f]{16})-(\d{1,18})-(\d{1,9})")
 _NO_LIMITS = Limits(record_bytes=2**62, fields=2**31)
 
 
@@ -60,11 +56,11 @@ def _add_later_writes(reader: Reader, history: History) -> range:
     for ticket, entry in parked.items():
         _store(state, ticket, entry)
     first_bare = state.next_id
-    for ticket, index, batch in _unknown_chunks(reader, known):
-        entry = Write(len(batch), intake.measure(batch, _NO_LIMITS), may_wait=False)
-        state.chunks.add(*ticket, [state.next_id], [len(batch)])
-        state.chunks.table.columns["index"].array()[state.chunks.table.end - 1] = index
-        _store(state, ticket, entry)
+    for ticket, index, chunk in reader.other_chunks(known):
+        if isinstance(batch := chunk._content, Batch) and len(batch):
+            state.chunks.add(*ticket, [state.next_id], [len(batch)])
+            state.chunks.table.columns["index"][state.chunks.table.end - 1] = index
+            _store(state, ticket, Write(len(batch), intake.measure(batch, _NO_LIMITS), may_wait=False))
     bare = range(first_bare, state.next_id)
     for ticket, entry in later.items():
         _store(state, ticket, entry)
@@ -83,19 +79,6 @@ def _store(state: State, ticket: Ticket, entry: Write) -> None:
     entry = msgspec.structs.replace(entry, key=None)
     if writes.write(state, ticket, entry) is Refusal.GROUP_SIZE:
         writes.write(state, ticket, msgspec.structs.replace(entry, group_sizes=None))
-
-
-def _unknown_chunks(reader: Reader, known: Container[str]) -> Iterator[tuple[Ticket, int, Batch]]:
-    """The intact records in the storage that no entry names, in the order in which each handle wrote them."""
-    places = {}
-    with contextlib.suppress(CorruptionError):
-        for key in reader.storage.call(reader.backend.chunk_keys):
-            if key not in known and (match := _KEY.fullmatch(str(key))):
-                places[key] = (Ticket(int(match[1], 16), int(match[2])), int(match[3]))
-    keys = sorted(places, key=places.__getitem__)
-    for key, chunk in zip(keys, reader.chunks(keys), strict=True):
-        if isinstance(chunk, Chunk) and isinstance(chunk._content, Batch) and len(chunk._content):
-            yield *places[key], chunk._content
 
 
 class _Frozen(Replica):

@@ -1,0 +1,119 @@
+"""The commands that check a buffer and give its space back."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from rollstore._config import StorageConfig, make_config, target_of_argument
+from rollstore._engine import verification
+from rollstore._engine.logged import LoggedReplica
+from rollstore._engine.opening import no_such_buffer, open_replica
+from rollstore._engine.salvage import salvage
+from rollstore._engine.verification import Findings, Reader
+from rollstore._errors import ConfigError, CorruptionError
+from rollstore._open import restore
+from rollstore._registry import find_backend
+from rollstore._secrets import redact
+from rollstore.plugins import open_argument
+
+_Buffer = Annotated[str, typer.Argument(help="A URL, a path or a config file.", show_default=False)]
+_Name = Annotated[str | None, typer.Option(help="The buffer's name in its storage.", show_default=False)]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Destination = Annotated[
+    str | None,
+    typer.Option("--salvage", metavar="DEST", help="Copy the intact records into this new buffer."),
+]
+_PROBLEMS_SHOWN = 20
+
+
+def verify(buffer: _Buffer, name: _Name = None, as_json: _Json = False, dest: _Destination = None) -> None:
+    """Check the log, the checkpoint and every stored record. Changes nothing; exits with 1 on damage."""
+    config = _config(buffer, name, create=False)
+    report: dict[str, Any] = {"name": config.name}
+    try:
+        with _reader(config) as reader:
+            findings = verification.verify(reader)
+            report |= _described(findings)
+            if dest is not None:
+                report["salvage"] = _salvage(reader, findings, _config(dest, name))
+    except CorruptionError as error:
+        report |= {"intact": False, "problems": [*report.get("problems", []), str(error)]}
+    print(json.dumps(report) if as_json else "\n".join(_lines(report)))
+    if not report["intact"]:
+        raise typer.Exit(1)
+
+
+def compact(buffer: _Buffer, name: _Name = None, as_json: _Json = False) -> None:
+    """Give back the space of records that have left, and of the old log. Safe while the buffer is in use."""
+    with open_argument(buffer, name, create=False) as opened:
+        opened.compact()
+        report = {"name": opened.name, "records": len(opened)}
+    print(json.dumps(report) if as_json else "Compacted {name!r}: {records:,} records.".format(**report))
+
+
+def _config(argument: str, name: str | None, **settings: Any) -> StorageConfig:
+    return make_config(target_of_argument(argument), settings | ({} if name is None else {"name": name}))
+
+
+@contextlib.contextmanager
+def _reader(config: StorageConfig) -> Iterator[Reader]:
+    if config.shards > 1:
+        raise ConfigError("verify reads one stored buffer: give a shard's own name, without shards")
+    # It has read nothing yet, and is never asked to.
+    replica = open_replica(config, find_backend(config.storage_type or ""), time.monotonic)
+    try:
+        if not isinstance(replica, LoggedReplica):
+            raise ConfigError(f"a {config.storage_type!r} buffer stores nothing that could be verified")
+        reader = Reader(replica.backend, replica.storage)
+        if next(reader.headers(), None) is None:
+            raise no_such_buffer(replica, config)
+        yield reader
+    finally:
+        replica.close()
+
+
+def _described(findings: Findings) -> dict[str, Any]:
+    history = findings.history
+    return {
+        "intact": not findings.problems,
+        "problems": findings.problems,
+        "log_entries": len(history.headers),
+        "records": history.state.records.table.count if history.whole else None,
+        "damaged_records": findings.damaged_records,
+        "unknown_after": None if history.whole else history.state.position,
+    }
+
+
+def _salvage(reader: Reader, findings: Findings, dest: StorageConfig) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
+        snapshot = os.path.join(folder, "salvaged")
+        records, bare = salvage(reader, findings.history, snapshot)
+        restore(snapshot, dest).close()
+    return {"path": redact(dest.path), "name": dest.name, "records": records, "without_metadata": bare}
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    problems = report["problems"]
+    if not problems:
+        yield "{name!r} is intact: {records:,} records, {log_entries:,} log entries.".format(**report)
+    else:
+        yield f"{report['name']!r} is damaged:"
+        yield from (f"  {problem}" for problem in problems[:_PROBLEMS_SHOWN])
+        if len(problems) > _PROBLEMS_SHOWN:
+            yield f"  and {len(problems) - _PROBLEMS_SHOWN:,} more, which --json lists"
+    if saved := report.get("salvage"):
+        yield "Salvaged {records:,} records into {name!r} at {path}.".format(**saved)
+        if saved["without_metadata"]:
+            yield f"{saved['without_metadata']:,} of them lost their priority, version, group and episode."
+        if report["unknown_after"] is not None:
+            yield (
+                f"Of what happened after log entry {report['unknown_after']}, only the writes are known. "
+                "Records that were acknowledged, deleted or evicted since then may be back, ids may differ, "
+                "and later changes to priorities and settings are lost."
+            )

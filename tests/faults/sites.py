@@ -1,0 +1,82 @@
+"""Each durable backend, set up on files and servers of its own."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.faults.history import LONGEST_CALL
+from tests.faults.proxy import Proxy
+from tests.support import servers
+from tests.support.ray_cluster import ray_cluster
+
+_FILES = {"sqlite": "buffer.db", "duckdb": "buffer.duckdb", "jsonl": "buffer.jsonl"}
+_SERVERS = {
+    "redis": servers.RedisServer,
+    "postgresql": servers.PostgreSQLServer,
+    "mysql": servers.MariaDBServer,
+    "jsonl-s3": servers.S3Server,
+}
+NAMES = [*_FILES, *_SERVERS, "duckdb-ray"]
+NAMESPACE = "faults"
+
+
+@dataclasses.dataclass
+class Site:
+    name: str
+    settings: dict
+    folder: Path | None = None
+    server: servers.Server | None = None
+    proxy: Proxy | None = None
+
+    @property
+    def in_ray(self):
+        return self.name.endswith("-ray")
+
+    @property
+    def one_process(self):
+        return self.name in ("duckdb", "jsonl-s3")
+
+    def in_actor(self, action, *arguments, name="default"):
+        """Run a function in the buffer's actor, and give the reference to its result."""
+        import ray
+
+        return ray.get_actor(f"rollstore:{name}", NAMESPACE).__ray_call__.remote(action, *arguments)
+
+    def actor_process(self, name="default"):
+        import ray
+
+        while True:
+            with contextlib.suppress(ray.exceptions.ActorUnavailableError):
+                pid = ray.get(self.in_actor(lambda _: os.getpid(), name=name), timeout=LONGEST_CALL)
+                return psutil.Process(pid)
+            time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def site(name, behind_proxy=True):
+    with contextlib.ExitStack() as stack:
+        if name in _SERVERS:
+            server = stack.enter_context(_SERVERS[name]())
+            proxy = stack.enter_context(Proxy(server.port)) if behind_proxy else None
+            yield Site(name, _settings_for(server, proxy), server=server, proxy=proxy)
+            return
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rollstore-faults-")))
+        found = Site(name, {"path": str(folder / _FILES[name.removesuffix("-ray")])}, folder)
+        if found.in_ray:
+            stack.enter_context(ray_cluster(num_cpus=1, namespace=NAMESPACE))
+            found.settings |= {"wrap_in_ray": True, "ray_namespace": NAMESPACE}
+        yield found
+
+
+def _settings_for(server, proxy):
+    url = server.url.replace(f":{server.port}", f":{(proxy or server).port}")
+    if not isinstance(server, servers.S3Server):
+        return {"path": url, "options": {"timeout": 1} if proxy else {}}
+    client = {"config_kwargs": {"read_timeout": 2}} if proxy else {}
+    options = {"storage_options": server.storage_options | {"endpoint_url": url} | client}
+    return {"path": f"s3://{server.bucket}/buffer.jsonl", "options": options}

@@ -18,7 +18,7 @@ from rollstore_backends.jsonl._local import LocalFiles
 from rollstore_backends.jsonl._objects import ObjectFiles
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
-# With the client's own retries on top of the engine's, a server that is down takes a minute to report.
+# The engine retries too, and a server that is down must be reported within seconds.
 _S3_CLIENT = {"connect_timeout": 3, "retries": {"max_attempts": 1}}
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 from urllib.parse import quote
 
+import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from rollstore import BackendError, Chunk, ConfigError, CorruptionError
@@ -27,7 +28,14 @@ _ADD_NEXT = (
     "INSERT OR IGNORE INTO rollstore_log (buffer, position, header) "
     "VALUES (?1, (SELECT max(position) + 1 FROM rollstore_log WHERE buffer = ?1), ?2)"
 )
-_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+# SQLite has no checksums, so one flipped bit can hide the end of the log. This table tells how far it went.
+_marks = _sql.table("marks", _sql.key_column("buffer"), _sql.value_column("position", sa.BigInteger))
+_marks.dialect_options["sqlite"]["with_rowid"] = False
+_MARK = (
+    "REPLACE INTO rollstore_marks SELECT buffer, max(position) FROM rollstore_log WHERE buffer = ? GROUP BY 1"
+)
+# The statements are fixed, so a plain error means a damaged schema; code 0 is text that is not UTF-8.
+_DAMAGE = (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class SQLiteBackend(_sql.SqlBackend):
@@ -37,7 +45,7 @@ class SQLiteBackend(_sql.SqlBackend):
     sharing = "host"
 
     _dialect = sqlite.dialect()
-    _tables = (_sql.buffers, _sql.log, _sql.chunks)
+    _tables = (_sql.buffers, _sql.log, _sql.chunks, _marks)
     _own_statements: ClassVar = {"add_chunk": _sql.chunks.insert().prefix_with("OR IGNORE")}
 
     def __init__(
@@ -55,6 +63,7 @@ class SQLiteBackend(_sql.SqlBackend):
         self._file = database_file(path, "sqlite:///replay.db", create)
         self._lock_file: int | None = None
         self._connection = None
+        self._mark: int | None = None
         self._in_use = threading.RLock()
         # Closing a writable connection would merge a log that another program has left into its file.
         has_log = os.path.exists(self._file) and os.path.exists(f"{self._file}-wal")
@@ -125,7 +134,7 @@ class SQLiteBackend(_sql.SqlBackend):
         try:
             with self._in_use, super()._cursor() as cursor:
                 yield cursor
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_NOTADB and not self._found_tables:
                 raise ConfigError(f"{self._file} is not a Rollstore database") from error
@@ -178,6 +187,39 @@ class SQLiteBackend(_sql.SqlBackend):
                     return self._headers(cursor, start, limit)
         return super().append_and_read(header, chunks, start, limit)
 
+    def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
+        if self._mark is None and self._has_tables():
+            with self._cursor() as cursor:
+                query = "SELECT coalesce(max(position), 0) + 0 FROM rollstore_marks WHERE buffer = ?"
+                [(self._mark,)] = cursor.execute(query, (self._buffer,))
+        page = super().headers(start, limit)
+        reached = page[-1][0] if page else max(start - 1, 0)
+        if len(page) < limit and reached < (self._mark or 0):
+            raise CorruptionError(f"{self._file} is damaged: log entry {reached + 1} is missing")
+        return page
+
+    def _headers(self, cursor: Any, start: int, limit: int) -> list[tuple[int, bytes]]:
+        page = super()._headers(cursor, start, limit)
+        for position, header in page:
+            if type(position) is not int or type(header) is not bytes:
+                raise CorruptionError(f"{self._file} is damaged: log entry {position!r} has the wrong type")
+        return page
+
+    def load(self, keys: Sequence[str]) -> list[Chunk | None]:
+        try:
+            return super().load(keys)
+        except TypeError:
+            raise CorruptionError(f"{self._file} is damaged: a chunk has the wrong type") from None
+
+    def _clear(self, cursor: Any) -> None:
+        super()._clear(cursor)
+        cursor.execute("DELETE FROM rollstore_marks WHERE buffer = ?", (self._buffer,))
+        self._mark = 0
+
+    def shrink(self) -> None:
+        with self._in_use, self._file_lock(), self._cursor() as cursor:
+            cursor.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE)")
+
     def trim(self, position: int) -> None:
         super().trim(position)
         with self._in_use, self._file_lock(), self._cursor() as cursor:
@@ -186,6 +228,12 @@ class SQLiteBackend(_sql.SqlBackend):
                 cursor.executescript("PRAGMA incremental_vacuum")  # `execute` would free just one
 
     def close(self) -> None:
+        if self._lock_file is not None:  # this handle has written
+            with contextlib.suppress(Exception), self._writing() as cursor:  # a full disk must not stop it
+                cursor.execute(_MARK, (self._buffer,))
+        self._let_go()
+
+    def _let_go(self) -> None:
         # Closing the last connection checkpoints under SQLite's exclusive lock, so it needs no other.
         with self._in_use:
             self._disconnect()
@@ -195,7 +243,7 @@ class SQLiteBackend(_sql.SqlBackend):
 
     def __del__(self) -> None:
         if hasattr(self, "_in_use"):
-            self.close()
+            self._let_go()
 
 
 # A connection must not cross a fork: the child would believe that it holds the parent's file locks, and
@@ -210,7 +258,7 @@ def _before_fork() -> None:
     for backend in _open_backends:
         backend._in_use.acquire()
         _held_for_fork.append(backend)
-        backend.close()
+        backend._let_go()
 
 
 def _after_fork() -> None:

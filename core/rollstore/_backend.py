@@ -93,6 +93,9 @@ class Backend(ABC):
         """The keys of the stored chunks, where it can list them. Salvage needs them if the log is damaged."""
         return []
 
+    def shrink(self) -> None:  # noqa: B027 (optional)
+        """Hand the space that `trim` and `drop` have freed to the system. Only `Buffer.compact` asks for it."""
+
     def destroy(self) -> None:
         """Remove this buffer and leave the others."""
         raise NotImplementedError(f"{type(self).__name__} cannot remove a buffer")

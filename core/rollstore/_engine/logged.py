@@ -81,6 +81,8 @@ class LoggedReplica(Replica):
                     self.compaction.trim(entry.covers)
                 self.compaction.drop_own(at_once=True)
             self.compaction.drop_own()
+            if at_once:
+                self.storage.call_once(self.backend.shrink)
         except BackendError as error:
             if at_once:
                 raise

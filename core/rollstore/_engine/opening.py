@@ -13,6 +13,7 @@ from rollstore._engine.private import PrivateReplica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
 from rollstore._engine.storage import Storage
+from rollstore._engine.waiting import logger
 from rollstore._engine.writing import write_entry
 from rollstore._errors import ConfigError, FullError, RollstoreError
 from rollstore._names import check_arguments
@@ -82,7 +83,7 @@ def join_buffer(session: Session, config: StorageConfig) -> None:
                     "leave the setting out, or change it with reconfigure"
                 )
         if isinstance(replica, LoggedReplica):
-            _log_unlogged(session, replica, config)
+            _log_unlogged(session, replica, config, is_new=session.number > before)
         if not config.create:
             session.opening_entries = session.number if session.number > before else 0
 
@@ -100,7 +101,7 @@ def no_such_buffer(replica: Replica, config: StorageConfig) -> ConfigError:
     return ConfigError(f"there is no buffer {storage.label}: {others}")
 
 
-def _log_unlogged(session: Session, replica: LoggedReplica, config: StorageConfig) -> None:
+def _log_unlogged(session: Session, replica: LoggedReplica, config: StorageConfig, is_new: bool) -> None:
     found = replica.storage.call_once(replica.backend.unlogged)
     while labelled := replica.storage.call_once(next, found, None):
         label, chunk = labelled
@@ -111,7 +112,11 @@ def _log_unlogged(session: Session, replica: LoggedReplica, config: StorageConfi
             )
             entry.chunks = [len(batch)]
             if not isinstance(replica.append(session.header(entry), [chunk]), tuple):
-                raise FullError(
+                problem = (
                     f"{replica.storage.label} cannot take in the records that are already in the storage: "
                     "they do not fit, or the stream has ended"
                 )
+                if is_new:
+                    raise FullError(problem)
+                logger.warning("%s", problem)  # an error would lock out whoever could make room
+                return

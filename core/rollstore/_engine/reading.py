@@ -106,7 +106,7 @@ class Reading:
             if type(read.strategy) is not Fifo:
                 spare = 1 if isinstance(read.strategy, OwnStrategy) else _CANDIDATES_PER_PICK
                 picks = read.strategy._pick(
-                    self._source(read, selection, available, True), min(read.n * spare, available)
+                    self._source(selection, available, True), min(read.n * spare, available)
                 )
                 if len(picks.anchors) < least:
                     available = len(picks.anchors)
@@ -159,7 +159,7 @@ class Reading:
             available = selection.count()
             allowed = records.count >= (settings.min_size or 0) and state.ratio_allows_sample()
             if allowed and available >= (1 if strategy._random or type(strategy) is OwnStrategy else read.n):
-                picks = strategy._pick(self._source(read, selection, available, False), read.n)
+                picks = strategy._pick(self._source(selection, available, False, read.seed), read.n)
                 if len(picks.anchors) == read.n:
                     if (batch := self._deliver_sample(read, selection, picks)) is not None:
                         return batch
@@ -192,14 +192,14 @@ class Reading:
     def _cached_payloads(self, rows: np.ndarray, only: Any) -> Batch:
         return self._replica.payloads(rows, True, only)
 
-    def _source(self, read: Read, selection: Selection, available: int, leasing: bool) -> Source:
+    def _source(self, selection: Selection, available: int, leasing: bool, seed: int | None = None) -> Source:
         max_uses, allowance = self._replica.state.settings.max_uses, None
         if max_uses and not leasing:
 
             def allowance(anchors: np.ndarray) -> np.ndarray:
                 return max_uses - selection.combine(selection.records.uses, anchors, np.maximum).astype(int)  # type: ignore[no-any-return]
 
-        rng = self.rng if read.seed is None else np.random.default_rng(read.seed)
+        rng = self.rng if seed is None else np.random.default_rng(seed)
         return Source(selection, available, rng, self.own_uses, self._session.handle, leasing, allowance)
 
     def look(self, find: Callable[[], np.ndarray], cache: bool) -> Batch:

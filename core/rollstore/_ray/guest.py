@@ -169,7 +169,7 @@ class Guest:
             self._replica.sync()
             return self._session.on_record.leases.keys() >= set(leases)
 
-    def has_room(self, load: room.Load, key: int | str | None) -> bool:
+    def has_room(self, load: tuple[int, int, int], key: int | str | None) -> bool:
         """Whether a write of this size would now be answered without waiting."""
         with self._session:
             self._session.catch_up()
@@ -177,14 +177,14 @@ class Guest:
             records, settings = state.records, state.settings
             if key in state.recent_keys or state.stream.status == "ended":
                 return True
-            if room.excess(settings, load):
+            if room.excess(settings, room.Load(*load)):
                 raise FullError(
-                    f"{load.records:,} records of {load.bytes:,} bytes can never fit in "
+                    f"{load[0]:,} records of {load[1]:,} bytes can never fit in "
                     f"{self._session.name!r}. Nothing was written."
                 )
             unread = 1 - records.consumed / max(records.count, 1)  # consumed records make room
             held = (records.count, records.bytes, records.group_count)
             after = room.Load(
-                *(round(unread * now) + more for now, more in zip(held, tuple(load), strict=True))
+                *(round(unread * now) + more for now, more in zip(held, load, strict=True))
             )
             return settings.on_full == "evict" or not (state.parked or room.excess(settings, after))

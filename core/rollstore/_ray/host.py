@@ -142,7 +142,7 @@ class RollstoreActor:
             replica.close()
             raise BackendError(
                 f"the records of {config.name!r} are lost: they were in the memory of an actor that died. "
-                f"To start empty, call rollstore.shutdown(name={self._plan.config.name!r}) and open it again; "
+                f"To start empty, open it again after rollstore.shutdown(name={self._plan.config.name!r}); "
                 "to outlive the actor, use durable storage"
             )
         return replica
@@ -154,8 +154,8 @@ class RollstoreActor:
             stored = getattr(engine.settings, name)
             if getattr(share, name) not in (None, stored):
                 raise ConfigError(
-                    f"the shards of {whole.name!r} hold {name}={stored and stored * shards} in all, but "
-                    f"was opened with {name}={getattr(whole, name)}: leave that out, or use reconfigure"
+                    f"the shards of {whole.name!r} hold {name}={stored and stored * shards} in all, "
+                    f"not {name}={getattr(whole, name)}: leave that out, or use reconfigure"
                 )
 
     def _forget(self, handle: int) -> None:

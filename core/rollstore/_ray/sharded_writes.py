@@ -17,7 +17,6 @@ from rollstore._ray.link import sleep
 from rollstore._ray.remote import RemoteEngine
 from rollstore._records import intake
 from rollstore._records.batch import Batch
-from rollstore._state.room import Load
 
 _MOST_RECORDS_UNSPLIT = 256
 _PARTS_OF_A_SHARD = 8  # a write that would fill more than one of these is spread
@@ -64,7 +63,7 @@ class ShardedWriting:
 
     def _owners(self, batch: Batch, sizes: np.ndarray, key: int | str | None) -> np.ndarray:
         count, settings = len(batch), self._shards[0].settings
-        loads = tuple(_load_of(batch, sizes))
+        loads = _load_of(batch, sizes)
         bounds = (settings.capacity, settings.max_bytes, settings.max_groups)
         spread = count > _MOST_RECORDS_UNSPLIT or any(
             bound and load * _PARTS_OF_A_SHARD > bound for load, bound in zip(loads, bounds, strict=True)
@@ -166,7 +165,8 @@ class ShardedWriting:
         return ids[np.argsort(np.concatenate(list(rows.values())))] if len(ids) == len(batch) else ids
 
 
-def _load_of(batch: Batch, sizes: np.ndarray) -> Load:
+def _load_of(batch: Batch, sizes: np.ndarray) -> tuple[int, int, int]:
+    """Records, bytes and groups."""
     keys = batch.groups.tolist() if "groups" in batch._meta else []
     groups = len(set(keys) - {None}) + keys.count(None) if keys else len(batch)
-    return Load(len(batch), int(np.broadcast_to(sizes, len(batch)).sum()), groups)
+    return len(batch), int(np.broadcast_to(sizes, len(batch)).sum()), groups

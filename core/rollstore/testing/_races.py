@@ -103,13 +103,11 @@ def _racing(pause: Pause, config: StorageConfig, writer: int, count: int) -> Ite
 def process_race(scratch: Scratch) -> str:
     """Processes that create one buffer and append at once agree on one order."""
     scratch.needs_processes()
-    name, count = scratch.name(), scratch.amount(40, 300)
-    racers = [
-        _start(scratch, _racing, scratch.config(name), each, count) for each in range(scratch.amount(2, 4))
-    ]
-    _start_together(racers)
-    outcomes = [next(racer) for racer in racers]
-    return _expect_one_order(scratch.backend(name), outcomes)
+    name, count, writers = scratch.name(), scratch.amount(40, 300), scratch.amount(2, 4)
+    others = [_start(scratch, _racing, scratch.config(name), writer, count) for writer in range(1, writers)]
+    _start_together(others)
+    backend = scratch.backend(name)
+    return _expect_one_order(backend, [_race(backend, 0, count), *map(next, others)])
 
 
 def _trade(buffer: rollstore.Buffer, worker: int, count: int) -> list[tuple[int, int]]:

@@ -146,7 +146,7 @@ class LoggedReplica(Replica):
                 raise CorruptionError(f"{self.storage.label}: log entry {state.position + 1} is missing")
             header = self._decode(data, position)
             entry = header.entry
-            if type(entry) is Checkpoint and entry.restores and not state.revision:
+            if type(entry) is Checkpoint and not state.revision and entry.covers + 1 == position:
                 self._reload()
                 return False
             size, self._torn = state.records.bytes, True

@@ -1,0 +1,24 @@
+site_name: Rollstore
+theme:
+  name: readthedocs
+  highlightjs: false
+markdown_extensions: [tables, toc]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [core]
+          options:
+            inherited_members: true
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - backends.md
+  - Using a buffer: [records.md, queues.md, replay.md, configuration.md, jsonl.md, ray.md, cli.md]
+  - With other tools: [data.md, trainers.md, trinity.md]
+  - Extending it: [plugins.md, writing-a-backend.md, conformance.md]
+  - Reference: [api.md, guarantees.md, performance.md, architecture.md, formats.md]

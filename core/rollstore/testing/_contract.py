@@ -104,7 +104,7 @@ def own_copy(scratch: Scratch) -> None:
 
 
 class _Unstorable(Chunk):
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, key: str = "") -> NoReturn:
         raise RecordError("this chunk cannot be stored")
 
     records = to_bytes = _refuse

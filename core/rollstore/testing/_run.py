@@ -55,7 +55,7 @@ def check(
         results.append(_test(_GUARANTEES[name], scratch, config, causes))
         if on_result:
             on_result(results[-1])
-    return Report(redact(config.path) or config.storage_type, seed, tuple(results))
+    return Report(redact(config.path or config.storage_type), seed, tuple(results))
 
 
 @contextlib.contextmanager

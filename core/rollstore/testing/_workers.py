@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from rollstore.testing._expecting import PATIENCE, Broken, expect
 
@@ -44,7 +44,7 @@ def in_thread(what: str, function: Callable[..., T], *args: Any) -> Callable[[],
     return result
 
 
-def serve(requests: Any, replies: Any) -> None:
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """In the child: run one generator, and send each value that it yields."""
 
     def send(kind: str, value: Any) -> None:
@@ -66,15 +66,19 @@ class Process:
 
     def __init__(self, job: Callable[..., Iterator[Any]], *args: Any) -> None:
         command = [sys.executable, "-c", _PROGRAM]
-        self._child: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._requests = cast(IO[bytes], self._child.stdin)
         self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._killed = False
         self._listened = in_thread("a process", self._listen)
-        self._child.stdin.write(pickle.dumps(sys.path) + pickle.dumps((job, args)))
-        self._child.stdin.flush()
+        self._requests.write(pickle.dumps(sys.path) + pickle.dumps((job, args)))
+        self._requests.flush()
 
     def _listen(self) -> None:
-        with self._child.stdout as replies, contextlib.suppress(EOFError, pickle.UnpicklingError):
+        with (
+            cast(IO[bytes], self._child.stdout) as replies,
+            contextlib.suppress(EOFError, pickle.UnpicklingError),
+        ):
             while True:
                 self._replies.put(pickle.load(replies))
         status = self._child.wait()
@@ -94,7 +98,7 @@ class Process:
         return value
 
     def resume(self) -> None:
-        self._child.stdin.close()
+        self._requests.close()
 
     def kill(self) -> None:
         """SIGKILL. What it sent before can still be read."""

@@ -124,7 +124,7 @@ class Model:
     """`admit` lets waiting writes in, and is called after each change that could make room."""
 
     def __init__(self, settings: dict[str, Any], admit: Callable[["Model"], None]) -> None:
-        self.admit = lambda: admit(self)
+        self.admit: Callable[[], None] = lambda: admit(self)
         self.settings = DEFAULTS | settings
         self.records: list[Record] = []
         self.open_groups: dict[int | str, Group] = {}

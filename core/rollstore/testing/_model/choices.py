@@ -37,6 +37,7 @@ _STRATEGIES = [
     *(Prioritized(), Prioritized(alpha=1, beta=1, eps=0.5)),
     *(HighestPriority(), HighestPriority(decay=0.5), LeastUsed(), LeastUsed(ties="newest")),
 ]
+_WRITE_KEYS: list[Key] = [7, "7", "k"]
 _WINDOWS = [NStep(1, 0.5), NStep(2, 1), NStep(3, 0.5), Slices(1), Slices(2), Slices(3)]
 
 
@@ -108,7 +109,7 @@ def write(rng: Random, focus: Focus, flat: bool) -> Write:
         groups,
         rng.choice([None, None, 1, *[usual_size] * 5]) if any(groups) else None,
         each(focus.episodes, [0, "0"]),
-        rng.choice([7, "7", "k"]) if rng.random() < 0.1 else None,
+        rng.choice(_WRITE_KEYS) if rng.random() < 0.1 else None,
     )
 
 

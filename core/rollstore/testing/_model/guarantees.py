@@ -1,6 +1,7 @@
 """Runs the state machine with each focus."""
 
 import tempfile
+from typing import Any
 
 from rollstore.testing._expecting import Broken, NotApplicable, describe, expect
 from rollstore.testing._model import choices
@@ -31,9 +32,9 @@ def _explore(scratch: Scratch, focus: choices.Focus) -> str:
         verbosity=hypothesis.Verbosity.quiet,
     )
     with tempfile.TemporaryDirectory() as folder:
-        machine = hypothesis.seed(scratch.seed)(lambda: BufferMachine(scratch, focus, folder, findings))
+        machine: Any = hypothesis.seed(scratch.seed)(lambda: BufferMachine(scratch, focus, folder, findings))
         try:
-            run_state_machine_as_test(machine, settings=settings)  # type: ignore[no-untyped-call]
+            run_state_machine_as_test(machine, settings=settings)
         except Exception:
             if not findings.failure:
                 raise

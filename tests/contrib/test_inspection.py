@@ -157,6 +157,13 @@ def test_report_plots_rewards_lengths_versions_and_priorities(open_sqlite, repor
     assert "<td>tokens<td>int64[*]<td>0 to 5<td>6" in page
 
 
+@pytest.mark.filterwarnings("error")
+def test_report_takes_rewards_of_any_size_and_shape(open_sqlite, report):
+    rewards = [1.7e308, -1.7e308, 1.7e308, np.inf, 10**400, np.zeros(0), np.ones((2, 2)), "high"]
+    open_sqlite().write([{"reward": reward, "terminated": True} for reward in rewards], episode=0)
+    assert re.search(r"Reward</b>5 values; .*, from -1.7e\+308 to 1.7e\+308; 1 NaN or infinite", report())
+
+
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=6), st.integers(0, 700))
 def test_a_histogram_counts_each_value_in_its_bin_however_the_range_grows(scales, count):

@@ -38,7 +38,7 @@ def demo(
 def _summary(result: dict[str, Any]) -> str:
     return (
         "Mean return {mean_return:.1f} over {episodes} greedy episodes of the saved policy (at most 500).\n"
-        "Records: {written:,} written, {delivered:,} delivered, {lost:,} lost, {altered:,} altered, "
-        "checked against the collectors' logs.\n"
-        "{redelivered:,} records that the killed learner held were delivered again."
+        "Records, checked against the collectors' own logs:\n"
+        "  {written:,} written, {delivered:,} delivered, {lost:,} lost, {altered:,} altered\n"
+        "  {redelivered:,} that the killed learner held were delivered again"
     ).format(**result)

@@ -33,7 +33,8 @@ def run(storage: str | None, steps: int, in_ray: bool) -> dict[str, Any]:
             contextlib.closing(Crew(buffer)) as crew,
             Display(steps) as display,
         ):
-            display.say(f"{_roles.COLLECTORS} collectors and a learner play CartPole-v1 on {redact(storage)}")
+            place = f"{buffer.name} at {redact(storage)}"
+            display.say(f"{_roles.COLLECTORS} collectors and a learner play CartPole-v1 through {place}")
             killed = _train(buffer, crew, audit, display, steps, batch_size)
         returns = _roles.greedy_returns(folder, _GREEDY_EPISODES)
     return {

@@ -11,6 +11,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 344, 10, 150
 _BINS = 48
 
 
+@np.errstate(over="ignore")
 def histogram(title: str, values: Distribution) -> str:
     notes = [f"{values.not_finite:,} NaN or infinite"] if values.not_finite else []
     if not values.count:
@@ -46,18 +47,22 @@ def line(title: str, note: str, xs: np.ndarray, ys: np.ndarray) -> str:
 
 class _Axis:
     def __init__(self, low: float, high: float, start: int, end: int, whole: bool) -> None:
+        low, high = np.nan_to_num([low, high]).tolist()  # an axis ends at the largest float
         margin = max(abs(low) / 4, 1) if high / 2 - low / 2 <= abs(low) * 1e-15 + 1e-300 else 0
-        self._low, self._high, self._start, self._end = float(low - margin), float(high + margin), start, end
+        self._low, self._high, self._start, self._end = (
+            *np.nan_to_num([low - margin, high + margin]).tolist(),
+            start,
+            end,
+        )
         self._whole = whole
 
     def __call__(self, value: float) -> float:
+        value = min(max(value, self._low), self._high)
         share = (value / 2 - self._low / 2) / (self._high / 2 - self._low / 2)  # halves cannot overflow
         return self._start + share * (self._end - self._start)
 
     def ticks(self) -> list[float]:
         rough = max(self._high / 5 - self._low / 5, self._whole)
-        if not math.isfinite(rough):
-            return []
         power = 10.0 ** math.floor(math.log10(rough))
         step = next((power * factor for factor in (1, 2, 5) if power * factor >= rough), power * 10)
         return [step * n for n in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]

@@ -63,6 +63,7 @@ class Summary:
         self._trend = np.zeros((3, _TREND_POINTS))  # for each stretch: records, and sums of ids and rewards
         self._steps, self._returns = Counter[int](), dict[int, float]()  # of the episodes still open
 
+    @np.errstate(over="ignore", invalid="ignore")  # the plots count what is not finite
     def add(self, batch: Batch) -> None:
         places = self.count + np.arange(len(batch))
         self.count += len(batch)
@@ -111,13 +112,16 @@ def _numbers(batch: Batch, name: str) -> tuple[np.ndarray, np.ndarray]:
     if _is_real(column):
         return column.reshape(len(batch), -1).astype(float).sum(axis=1), np.ones(len(batch), bool)
     items = column if isinstance(column, list) else [None] * len(batch)
-    usable = [isinstance(item, int | float) or _is_real(item) for item in items]
+    usable = [
+        isinstance(item, int | float | np.ndarray | np.generic) and _is_real(np.asarray(item))
+        for item in items
+    ]
     sums = [np.asarray(item, float).sum() if use else 0 for item, use in zip(items, usable, strict=True)]
     return np.array(sums, float), np.array(usable, bool)
 
 
 def _is_real(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and bool(np.can_cast(value.dtype, np.longdouble))
+    return isinstance(value, np.ndarray) and bool(np.can_cast(value.dtype, np.longdouble))
 
 
 def _leaves(mapping: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import html
 import math
+import sys
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from rollstore_contrib.inspection._distribution import Distribution
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 344, 10, 150
 _BINS = 48
+_LARGEST = sys.float_info.max
 
 
 @np.errstate(over="ignore")
@@ -47,14 +49,10 @@ def line(title: str, note: str, xs: np.ndarray, ys: np.ndarray) -> str:
 
 class _Axis:
     def __init__(self, low: float, high: float, start: int, end: int, whole: bool) -> None:
-        low, high = np.nan_to_num([low, high]).tolist()  # an axis ends at the largest float
+        low, high = max(float(low), -_LARGEST), min(float(high), _LARGEST)
         margin = max(abs(low) / 4, 1) if high / 2 - low / 2 <= abs(low) * 1e-15 + 1e-300 else 0
-        self._low, self._high, self._start, self._end = (
-            *np.nan_to_num([low - margin, high + margin]).tolist(),
-            start,
-            end,
-        )
-        self._whole = whole
+        self._low, self._high = max(low - margin, -_LARGEST), min(high + margin, _LARGEST)
+        self._start, self._end, self._whole = start, end, whole
 
     def __call__(self, value: float) -> float:
         value = min(max(value, self._low), self._high)

@@ -6,6 +6,9 @@ import pytest
 
 import rollstore
 from tests.support import servers
+from tests.support.ray_cluster import keep_on_loopback
+
+keep_on_loopback()
 
 SHARED = ["sqlite", "duckdb", "postgresql", "mysql", "redis", "jsonl", "jsonl-s3"]
 """Storages on which several handles can open one buffer. On duckdb and jsonl-s3, only in one process."""

@@ -121,9 +121,12 @@ class SqlBackend(Backend):
     def _set_up(self) -> None:
         """Create the tables, while other handles may be doing the same."""
 
-    @contextlib.contextmanager
-    def _cursor(self) -> Iterator[Any]:
+    def _cursor(self) -> contextlib.AbstractContextManager[Any]:
         """After a failure the next call gets a new connection, which also ends any transaction."""
+        return self._plain_cursor()
+
+    @contextlib.contextmanager
+    def _plain_cursor(self) -> Iterator[Any]:
         if self._connection is None:
             self._connection = self._connect()
         try:

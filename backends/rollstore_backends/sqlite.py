@@ -14,8 +14,9 @@ from urllib.parse import quote
 import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
-from rollstore import BackendError, Chunk, ConfigError, CorruptionError
+from rollstore import Chunk, ConfigError, CorruptionError
 from rollstore_backends import _sql
+from rollstore_backends._locks import lock_file
 from rollstore_backends._options import database_file, seconds
 
 __all__ = ["SQLiteBackend"]
@@ -23,6 +24,7 @@ __all__ = ["SQLiteBackend"]
 _APPLICATION_ID = int.from_bytes(b"Roll", "big")
 _PAGE_BYTES = 8192  # half the system calls of the default for large chunks, at little cost to small ones
 _CHECKPOINT_BYTES = 16 << 20  # a checkpoint waits for the disk twice, and all writers wait with it
+_HEADERS = "SELECT position, header FROM rollstore_log WHERE buffer = ? AND position >= ? ORDER BY 1 LIMIT ?"
 # In an empty log the position is NULL, so nothing is added.
 _ADD_NEXT = (
     "INSERT OR IGNORE INTO rollstore_log (buffer, position, header) "
@@ -129,18 +131,17 @@ class SQLiteBackend(_sql.SqlBackend):
                     raise
                 time.sleep(0.01)
 
-    @contextlib.contextmanager
-    def _cursor(self) -> Iterator[Any]:
-        try:
-            with self._in_use, super()._cursor() as cursor:
-                yield cursor
-        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
+    def _cursor(self) -> contextlib.AbstractContextManager[Any]:
+        return _InUse(self)
+
+    def _failed(self, error: BaseException) -> None:
+        self._disconnect()
+        if isinstance(error, sqlite3.DatabaseError | UnicodeDecodeError):
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code == sqlite3.SQLITE_NOTADB and not self._found_tables:
                 raise ConfigError(f"{self._file} is not a Rollstore database") from error
             if code in _DAMAGE:
                 raise CorruptionError(f"{self._file} is damaged: {error}") from error
-            raise
 
     @contextlib.contextmanager
     def _file_lock(self) -> Iterator[None]:
@@ -151,18 +152,7 @@ class SQLiteBackend(_sql.SqlBackend):
         """
         if self._lock_file is None:
             self._lock_file = os.open(f"{self._file}-lock", os.O_RDONLY | os.O_CREAT, 0o666)
-        pause, deadline = 0.00005, time.monotonic() + self._lock_timeout
-        while True:
-            try:
-                fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # a blocking one cannot time out
-                break
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise BackendError(
-                        f"another process has held the file for {self._lock_timeout:g} s"
-                    ) from None
-                time.sleep(pause)
-                pause = min(2 * pause, 0.004)
+        lock_file(self._lock_file, self._lock_timeout, "the file")
         try:
             yield
         finally:
@@ -199,7 +189,7 @@ class SQLiteBackend(_sql.SqlBackend):
         return page
 
     def _headers(self, cursor: Any, start: int, limit: int) -> list[tuple[int, bytes]]:
-        page = super()._headers(cursor, start, limit)
+        page: list[tuple[int, bytes]] = cursor.execute(_HEADERS, (self._buffer, start, limit)).fetchall()
         for position, header in page:
             if type(position) is not int or type(header) is not bytes:
                 raise CorruptionError(f"{self._file} is damaged: log entry {position!r} has the wrong type")
@@ -244,6 +234,33 @@ class SQLiteBackend(_sql.SqlBackend):
     def __del__(self) -> None:
         if hasattr(self, "_in_use"):
             self._let_go()
+
+
+class _InUse:
+    """A cursor, for one thread at a time. As a generator it would cost a third of a sample's catching up."""
+
+    __slots__ = ("_backend",)
+
+    def __init__(self, backend: SQLiteBackend) -> None:
+        self._backend = backend
+
+    def __enter__(self) -> Any:
+        backend = self._backend
+        backend._in_use.acquire()
+        try:
+            if backend._connection is None:
+                backend._connection = backend._connect()
+            return backend._connection.cursor()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is not None:
+                self._backend._failed(error)
+        finally:
+            self._backend._in_use.release()
 
 
 # A connection must not cross a fork: the child would believe that it holds the parent's file locks, and

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rollstore
-from rollstore import ConfigError, CorruptionError, FullError, RecordError
+from rollstore import ConfigError, CorruptionError, RecordError
 from rollstore_backends.jsonl import JsonlBackend
 
 SOLUTIONS = Path(__file__).parents[3] / "shared/data/llm/gsm8k_model_solutions.jsonl"
@@ -145,11 +145,11 @@ def test_lines_that_others_append_between_ours_are_read_once_at_the_next_opening
     assert drain(file) == []
 
 
-def test_lines_that_did_not_fit_are_read_once_there_is_room(file):
+def test_lines_that_did_not_fit_are_read_once_there_is_room(file, caplog):
     with rollstore.open(file, capacity=5) as buffer:
         add(file, lines(range(8)))
-        with pytest.raises(FullError):
-            rollstore.open(file)
+        rollstore.open(file).close()
+        assert "they do not fit" in caplog.text
         buffer.reconfigure(capacity=100)
     add(file, lines([8]))
     assert drain(file) == list(range(9))

@@ -40,7 +40,8 @@ class TableQueue:
     def __init__(self, url, name):
         self._db = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=60, isolation_level=None)
         self._db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF;"
+            "PRAGMA page_size = 8192; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 2048;"
+            "PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF;"
             "CREATE TABLE IF NOT EXISTS queue (id INTEGER PRIMARY KEY, leased INTEGER DEFAULT 0, data BLOB);"
             "CREATE INDEX IF NOT EXISTS ready ON queue (id) WHERE leased = 0"
         )

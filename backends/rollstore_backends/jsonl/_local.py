@@ -17,7 +17,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from rollstore import BackendError, CorruptionError
+from rollstore import CorruptionError
+from rollstore_backends._locks import lock_file
 from rollstore_backends.jsonl import _frames
 from rollstore_backends.jsonl._foreign import is_record
 from rollstore_backends.jsonl._journal import LABEL, Files, Journal
@@ -131,7 +132,7 @@ class _LocalJournal(Journal):
         with self._open(f"{self.folder}/pending", os.O_RDWR | os.O_CREAT) as self._pending:
             _locks.add(self._pending)
             try:
-                self._lock()
+                lock_file(self._pending, self._files.lock_timeout, self.folder)
                 with self._open(self._journal_file, os.O_RDWR) as self._journal:
                     self._catch_up(self._journal)
                     self.refuse_if_damaged()
@@ -147,16 +148,6 @@ class _LocalJournal(Journal):
             if os.path.isdir(self.folder):
                 raise CorruptionError(f"{file} is missing") from None
             raise self.removed() from None
-
-    def _lock(self) -> None:
-        began = time.monotonic()
-        while True:
-            with contextlib.suppress(BlockingIOError):  # a blocking lock could not time out
-                return fcntl.flock(self._pending, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            waited = time.monotonic() - began
-            if waited > self._files.lock_timeout:
-                raise BackendError(f"{self.folder} has been locked for {self._files.lock_timeout:g} s")
-            time.sleep(min(waited + 0.00005, 0.004))
 
     def _read_head(self, journal: int) -> tuple[int | None, int]:
         for pause in (0.001, 0.01, 0.1):  # a writer may be in the middle of it

@@ -1,5 +1,6 @@
 """Where the payload of each record lies, and which chunks nothing refers to any more."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,8 +23,8 @@ class Chunks:
     def add(self, handle: int, number: int, first_ids: Sequence[int], counts: Sequence[int]) -> None:
         rows = self.table.append(np.array(first_ids))
         self._handle[rows], self._number[rows] = handle, number
-        self._index.array()[rows] = range(len(counts))
-        self._left.array()[rows] = counts
+        self._index[rows] = np.arange(len(counts)) if len(counts) > 1 else 0
+        self._left.array()[rows] = counts if len(counts) > 1 else counts[0]
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
         first = self.table.first
@@ -38,9 +39,10 @@ class Chunks:
         return bool(np.any((self._handle[rows] == handle) & (self._number[rows] == number)))
 
     def release(self, ids: np.ndarray) -> None:
-        rows, left = self.rows_of(ids), self._left.array()
-        np.subtract.at(left, rows, 1)
-        if emptied := dict.fromkeys(rows[left[rows] == 0].tolist()):
-            rows = np.array(list(emptied))
-            self.freed += self.keys(rows)
-            self.table.remove(rows)
+        # Few chunks are involved as a rule, and for few a loop beats NumPy.
+        left, parts = self._left.array(), (self._handle, self._number, self._index)
+        for row, count in Counter(self.rows_of(ids).tolist()).items():
+            left[row] = remaining = left.item(row) - count
+            if not remaining:
+                self.freed.append(chunk_key(*[column.item(row) for column in parts]))
+                self.table.remove(slice(row, row + 1))

@@ -8,7 +8,7 @@ from rollstore._state.indexes import PRESENCE, USES
 from rollstore._state.records import ASIDE, DELAYED, DONE, LEASED, READY, Subscription
 from rollstore._state.selections import SELECTIONS, for_lease, older_than
 from rollstore._state.state import Held, Outcome, Refusal, State, Ticket
-from rollstore._state.table import GONE, as_run
+from rollstore._state.table import GONE, as_run, count_of, listed
 
 
 def claim(state: State, ticket: Ticket, entry: entries.Claim) -> Outcome:
@@ -64,11 +64,12 @@ def ack(state: State, ticket: Ticket, entry: entries.Ack) -> Outcome:
     handle.acknowledged = entry.leases
     for number in entry.leases:
         held = handle.leases.pop(number)
-        rows = records.table.find_living(held.ids)
-        state.totals.acknowledged += len(rows)
+        found = records.table.find_run(held.ids)
+        state.totals.acknowledged += count_of(found)
         if len(records.subscriptions) == 1 and not state.settings.keep_consumed:
-            records.remove(as_run(rows))
+            records.remove(found, all_leased=True)
             continue
+        rows = listed(found)
         records.mark(records.subscriptions[held.subscription], rows, LEASED, DONE)
         state.settle(rows)
         if state.settings.max_uses and state.settings.keep_consumed:

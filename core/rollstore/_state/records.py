@@ -42,8 +42,11 @@ class Subscription:
     def having(self, rows: np.ndarray, status: int) -> np.ndarray:
         return rows[self.status[rows] == status]  # type: ignore[no-any-return]
 
-    def forget(self, rows: Rows) -> None:
+    def forget(self, rows: Rows, all_leased: bool) -> None:
         left = count_of(rows)
+        if all_leased:
+            self.counts[LEASED] -= left
+            return
         for status in (READY, LEASED, DELAYED, ASIDE):
             if left and self.counts[status]:
                 count = self.status.count(rows, status)
@@ -58,7 +61,7 @@ class Subscription:
         span = 2 * most
         while most:
             window = slice(start, min(start + span, table.end))
-            rows = np.flatnonzero(table.alive[window] & (self.status[window] == READY))[:most] + start
+            rows = (table.alive[window] & (self.status[window] == READY)).nonzero()[0][:most] + start
             if len(rows) == most:
                 self._cursor = (table.generation, int(rows[0]))
                 return rows
@@ -127,7 +130,7 @@ class Records:
         self.indexes.touch(rows, PRESENCE)
         return rows
 
-    def remove(self, rows: Rows) -> None:
+    def remove(self, rows: Rows, all_leased: bool = False) -> None:
         """Remove distinct living rows."""
         if not count_of(rows):
             return
@@ -137,7 +140,7 @@ class Records:
         if self.consumed:
             self.consumed -= self.place.count(rows, CONSUMED)
         for subscription in self.subscriptions.values():
-            subscription.forget(rows)
+            subscription.forget(rows, all_leased)
         if self.groups.in_use:
             self.groups.leave(rows)
         if self.episodes.intact:

@@ -64,6 +64,9 @@ class TableColumn:
         """The values, or just the default where all rows have it."""
         return self.default if self.values is None else self.values.take(rows)
 
+    def item(self, row: int) -> Any:
+        return self.default if self.values is None else self.values.item(row)
+
     def count(self, rows: Rows, value: int) -> int:
         if self.values is None:
             return count_of(rows) if value == self.default else 0
@@ -134,6 +137,15 @@ class Table:
         rows[~self.alive.take(rows, mode="clip") | (rows < 0)] = GONE
         return rows  # type: ignore[no-any-return]
 
+    def find_run(self, ids: np.ndarray) -> Rows:
+        """Like `find_living`, but a slice in the usual case that the rows are all there and in a row."""
+        run = as_run(ids)
+        if isinstance(run, slice) and run.start - self._shift >= max(self._regular_from, self.first):
+            rows = slice(run.start - self._shift, run.stop - self._shift)
+            if rows.stop <= self.end and (self.gapless or self.alive[rows].all()):
+                return rows
+        return self.find_living(ids)
+
     def find_living(self, ids: np.ndarray) -> np.ndarray:
         rows = self.find(ids)
         return rows[rows != GONE]  # type: ignore[no-any-return]
@@ -145,9 +157,10 @@ class Table:
         return np.flatnonzero(self.alive[: self.end])
 
     def _find_regular_tail(self, start: int) -> None:
-        shifts = self.ids[start : self.end] - np.arange(start, self.end)
-        self._shift = int(shifts[-1])
-        self._regular_from = start + int(np.searchsorted(shifts, self._shift))
+        self._shift, self._regular_from = int(self.ids[self.end - 1]) - (self.end - 1), start
+        if self.end - start > 1:
+            shifts = self.ids[start : self.end] - np.arange(start, self.end)
+            self._regular_from += int(shifts.searchsorted(self._shift))
 
     def _close_ranks(self, extra: int) -> None:
         kept: Rows = slice(self.first, self.end) if self.gapless else self.living()

@@ -54,7 +54,7 @@ def _discard(state: State, ticket: Ticket, entry: Write, outcome: Outcome) -> Ou
 
 def load_of(state: State, entry: Write) -> room.Load | None:
     groups = state.records.groups.starts(entry.groups, entry.group_sizes) if entry.groups else entry.count
-    size = entry.sizes[0] * entry.count if len(entry.sizes) == 1 else entry.sizes.sum()
+    size = entry.sizes.item() * entry.count if len(entry.sizes) == 1 else entry.sizes.sum()
     return None if groups is None else room.Load(entry.count, int(size), groups)
 
 

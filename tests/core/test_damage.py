@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import random
 import sqlite3
 import threading
 
@@ -16,9 +15,9 @@ from rollstore import ConfigError, CorruptionError
 from rollstore._cli import repair
 from rollstore._engine.compaction import Compaction
 from rollstore._state import entries
-
-WRITES, PER_WRITE, TAKEN = 12, 3, 6
-KEPT = range(TAKEN, WRITES * PER_WRITE)
+from tests.faults import flips, sites
+from tests.faults.flips import CAPACITY, KEPT, PER_WRITE, contents, expected, flipped, read, write
+from tests.support.servers import MissingProgram
 
 
 def command(*arguments):
@@ -35,55 +34,15 @@ def verified(path, *arguments):
     return report
 
 
-def write(buffer, number):
-    serials = range(number * PER_WRITE, (number + 1) * PER_WRITE)
-    records = [{"serial": serial, "obs": np.full(5, serial, np.float32)} for serial in serials]
-    buffer.write(records, priority=[s + 0.5 for s in serials], version=number, group=f"group {number}")
-
-
-def expected(serials):
-    return [(s, [float(s)] * 5, s + 0.5, s // PER_WRITE, f"group {s // PER_WRITE}") for s in serials]
-
-
-def contents(buffer):
-    return [
-        (record["serial"], record["obs"].tolist(), *metadata)
-        for batch in buffer.scan(100)
-        for record, *metadata in zip(
-            batch.records(), batch.priorities, batch.versions, batch.groups, strict=True
-        )
-    ]
-
-
-def read(path):
-    with rollstore.open(path, create=False) as buffer:
-        return contents(buffer)
-
-
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """A file with a trimmed log, a checkpoint after write 7, and acknowledgements before and after that."""
-    monkeypatch.setattr(Compaction, "least_entries", 16)
-    path = tmp_path / "stored.db"
-    with rollstore.open(path, capacity=len(KEPT) + PER_WRITE) as buffer:
-        for number in range(WRITES):
-            write(buffer, number)
-            if number in (2, 9):
-                buffer.take(PER_WRITE)
-            if number == 7:
-                buffer.compact()
-    return path
+def stored(tmp_path):
+    flips.store(tmp_path / "stored.db")
+    return tmp_path / "stored.db"
 
 
 def sql(path, statement, *values):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as connection:
         return connection.execute(statement, values).fetchall()
-
-
-def flipped(data, bit):
-    changed = bytearray(data)
-    changed[bit // 8] ^= 1 << bit % 8
-    return bytes(changed)
 
 
 def log_entries(path, kind):
@@ -123,17 +82,29 @@ def misplace_chunk(path, key):
     sql(path, f"UPDATE rollstore_chunks SET data = ({other}) WHERE chunk = ?1", key)
 
 
-def test_a_flipped_bit_in_a_file_is_reported_or_harmless(stored, sweep_size=400):
-    original, rng, caught = stored.read_bytes(), random.Random(0), 0
-    used = [place for place, byte in enumerate(original) if byte]
-    for place in rng.sample(used, min(sweep_size, len(used))):
-        stored.write_bytes(flipped(original, bit := 8 * place + rng.randrange(8)))
-        try:
-            assert read(stored) == expected(KEPT), f"bit {bit}"
-        except (CorruptionError, ConfigError) as error:
-            assert str(stored) in str(error)
-            caught += 1
-    assert caught > sweep_size // 4
+@pytest.mark.parametrize(("file_name", "cases"), zip(flips.FILES, [150, 150, 15], strict=True))
+def test_damage_to_a_file_is_reported_or_harmless(file_name, cases):
+    outcomes = flips.sweep(file_name, cases)
+    assert {case: outcome for case, outcome in outcomes.items() if outcome not in flips.ACCEPTABLE} == {}
+    assert "CorruptionError" in outcomes.values()
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        "UPDATE rollstore_log SET buffer = buffer + 1 WHERE position > 16",
+        "DELETE FROM rollstore_log",
+        "UPDATE rollstore_log SET header = 7 WHERE position = 16",
+        "UPDATE rollstore_chunks SET data = 7",
+        "ALTER TABLE rollstore_log RENAME header TO heaper",
+    ],
+)
+def test_flips_that_sqlite_does_not_notice_are_reported(stored, harm):
+    """Each is what one flipped bit did in a longer sweep."""
+    sql(stored, harm)
+    with pytest.raises(CorruptionError):
+        read(stored)
+    assert not verified(stored)["intact"]
 
 
 def test_a_file_that_was_cut_short_is_reported(stored):
@@ -193,7 +164,7 @@ def test_a_bad_chunk_is_named_and_costs_only_its_records(stored, tmp_path, harm)
     with rollstore.open(tmp_path / "new.db") as buffer:
         assert contents(buffer) == expected(survivors)
         assert buffer.take(len(survivors)).ids.tolist() == survivors
-        assert buffer.stats()["settings"]["capacity"] == len(KEPT) + PER_WRITE
+        assert buffer.stats()["settings"]["capacity"] == CAPACITY
     assert stored.read_bytes() == before
 
 
@@ -245,6 +216,32 @@ def test_records_outlive_their_checkpoint(stored, tmp_path, harm):
     assert salvaged[-4 * PER_WRITE :] == expected(KEPT)[-4 * PER_WRITE :]
 
 
+@pytest.mark.parametrize("name", ["jsonl", "duckdb", "redis", "postgresql", "mysql"])
+def test_salvage_gets_past_a_damaged_log_on_every_backend(name, tmp_path):
+    with contextlib.ExitStack() as stack:
+        try:
+            settings = stack.enter_context(sites.site(name, behind_proxy=False)).settings
+        except MissingProgram as error:
+            pytest.skip(str(error))
+        with rollstore.open(settings) as buffer:
+            write(buffer, 0)
+            backend = buffer._handle.engine.replica.backend
+            record = {"serial": 3, "obs": np.full(5, 3, np.float32)}
+            chunks = {entries.chunk_key(1, 1, 0): rollstore.Chunk.from_records([record])}
+            position = backend.append(b"the damaged header of a write", chunks)
+            with pytest.raises(CorruptionError, match=f"log entry {position}"):
+                write(buffer, 2)
+            with contextlib.suppress(CorruptionError):
+                buffer.close()
+        report = verified(settings["path"], "--salvage", tmp_path / "new.db")
+    assert report["problems"] == [f"log entry {position} is damaged: its checksum does not match"]
+    assert read(tmp_path / "new.db") == [
+        *expected(range(3)),
+        (3, [3] * 5, 2.5, -1, None),
+        *expected(range(6, 9)),
+    ]
+
+
 def test_salvage_keeps_what_each_subscription_has_acknowledged(tmp_path):
     path = tmp_path / "stored.db"
     with rollstore.open(path, name="two", subscriptions=["a", "b"]) as buffer:
@@ -262,7 +259,8 @@ def test_salvage_refuses_a_buffer_that_exists(stored):
     assert read(stored) == expected(KEPT)
 
 
-def test_verify_sees_no_damage_in_a_buffer_that_is_in_use(stored):
+def test_verify_sees_no_damage_in_a_buffer_that_is_in_use(stored, monkeypatch):
+    monkeypatch.setattr(Compaction, "least_entries", 16)
     stop = threading.Event()
 
     def churn():

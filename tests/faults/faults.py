@@ -97,11 +97,10 @@ class Faults:
         import ray
 
         self._crew.await_recovery()
+        fraction = self._rng.random()
         ray.cloudpickle.register_pickle_by_value(tripwire)  # the actor may not find the tests
         try:
-            ray.get(
-                self._site.in_actor(tripwire.die_while_compacting, self._rng.random()), timeout=LONGEST_CALL
-            )
+            ray.get(self._site.in_actor(tripwire.die_while_compacting, fraction), timeout=LONGEST_CALL)
         except ray.exceptions.RayActorError:
             self._crew.await_recovery()
 
@@ -113,7 +112,7 @@ class Faults:
 
     @contextlib.contextmanager
     def _size_limit(self, processes, folder):
-        """Lets one of the growing files grow by a few bytes more. Gives a test of whether it has got there."""
+        """Lets one of the growing files take a few bytes more. Gives a test of whether it has."""
         files = sorted(file for pattern in _GROWING_FILES for file in folder.rglob(pattern))
         file = self._rng.choice(files or [folder / "none yet"])
         limit = _size(file) + self._rng.randint(1, 600)
@@ -130,7 +129,7 @@ class Faults:
             return happens(failed, 3)
 
     def tear(self):
-        """The kernel writes up to the limit and kills the writer, so the tail is the start of a real write."""
+        """The kernel writes up to the limit and kills the writer, so the tail is part of a real write."""
         self._crew.await_recovery()
         members = list(self._crew.members)
         for member in members:

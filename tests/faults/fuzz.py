@@ -3,7 +3,7 @@
     python -m tests.faults.fuzz --cases 5000
 
 Half of the mutations keep the old checksum, and must be refused. The others get a valid one, and must end
-within bounds of CPU time and memory, with a result or a RollstoreError, and without importing or running code.
+within bounds of CPU time and memory, with a result or a RollstoreError, and import or run nothing.
 """
 
 import argparse

@@ -45,8 +45,9 @@ class Result:
     def summary(self):
         errors = Counter(call.error for call in self.calls if call.error)
         return (
-            f"{self.faults.total()} faults, {self.count('write')} writes, {self.count('ack')} acknowledgements, "
-            f"{len(self.violations)} violations\n  faults: {dict(self.faults)}\n  calls that failed: {dict(errors)}"
+            f"{self.faults.total()} faults, {self.count('write')} writes, "
+            f"{self.count('ack')} acknowledgements, {len(self.violations)} violations\n"
+            f"  faults: {dict(self.faults)}\n  calls that failed: {dict(errors)}"
         )
 
 

@@ -84,7 +84,7 @@ def stored_bytes(site):
         import redis
 
         with redis.Redis.from_url(site.server.url) as client:
-            return sum(client.memory_usage(key, samples=0) or 0 for key in client.keys())
+            return sum(client.memory_usage(key, samples=0) or 0 for key in client.scan_iter())
     if site.name == "jsonl-s3":
         import s3fs
 
@@ -134,7 +134,8 @@ def main():
         rounds, samples = steady(site, 60 * arguments.minutes)
         middle, last, grew = growth(samples)
         lines = [
-            f"{site.name}: {5 * rounds:,} entries, {2 * rounds * RECORDS * RECORD_BYTES / _MB:.0f} MB written; "
+            f"{site.name}: {5 * rounds:,} entries, "
+            f"{2 * rounds * RECORDS * RECORD_BYTES / _MB:.0f} MB written; "
             f"memory {middle.memory / _MB:.1f} -> {last.memory / _MB:.1f} MB, "
             f"descriptors {middle.descriptors} -> {last.descriptors}, "
             f"stored {middle.stored / _MB:.1f} -> {last.stored / _MB:.1f} MB: "

@@ -1,4 +1,4 @@
-"""Stops a process at a chosen point inside a call, so that faults land in the storage code and not in sleeps."""
+"""Stops a process at a chosen point inside a call, so that faults land in the storage code."""
 
 import os
 import sys

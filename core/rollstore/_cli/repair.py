@@ -1,7 +1,6 @@
 """The commands that check a buffer and give its space back."""
 
 import contextlib
-import json
 import os
 import tempfile
 import time
@@ -10,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from rollstore._cli.looking import BufferArgument, NameOption
+from rollstore._cli.output import AsJson, print_json, printable
 from rollstore._config import StorageConfig, make_config, target_of_argument
 from rollstore._engine import verification
 from rollstore._engine.logged import LoggedReplica
@@ -22,9 +23,6 @@ from rollstore._registry import find_backend
 from rollstore._secrets import redact
 from rollstore.plugins import open_argument
 
-_Buffer = Annotated[str, typer.Argument(help="A URL, a path or a config file.", show_default=False)]
-_Name = Annotated[str | None, typer.Option(help="The buffer's name in its storage.", show_default=False)]
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Destination = Annotated[
     str | None,
     typer.Option("--salvage", metavar="DEST", help="Copy the intact records into this new buffer."),
@@ -32,7 +30,9 @@ _Destination = Annotated[
 _PROBLEMS_SHOWN = 20
 
 
-def verify(buffer: _Buffer, name: _Name = None, as_json: _Json = False, dest: _Destination = None) -> None:
+def verify(
+    buffer: BufferArgument, name: NameOption = None, as_json: AsJson = False, dest: _Destination = None
+) -> None:
     """Check the log, the checkpoint and every stored record. Changes nothing; exits with 1 on damage."""
     config = _config(buffer, name, create=False)
     report: dict[str, Any] = {"name": config.name}
@@ -44,17 +44,23 @@ def verify(buffer: _Buffer, name: _Name = None, as_json: _Json = False, dest: _D
                 report["salvage"] = _salvage(reader, findings, _config(dest, name))
     except CorruptionError as error:
         report |= {"intact": False, "problems": [*report.get("problems", []), str(error)]}
-    print(json.dumps(report) if as_json else "\n".join(_lines(report)))
+    if as_json:
+        print_json(report)
+    else:
+        print(*map(printable, _lines(report)), sep="\n")
     if not report["intact"]:
         raise typer.Exit(1)
 
 
-def compact(buffer: _Buffer, name: _Name = None, as_json: _Json = False) -> None:
+def compact(buffer: BufferArgument, name: NameOption = None, as_json: AsJson = False) -> None:
     """Give back the space of records that have left, and of the old log. Safe while the buffer is in use."""
     with open_argument(buffer, name, create=False) as opened:
         opened.compact()
         report = {"name": opened.name, "records": len(opened)}
-    print(json.dumps(report) if as_json else "Compacted {name!r}: {records:,} records.".format(**report))
+    if as_json:
+        print_json(report)
+    else:
+        print("Compacted {name!r}: {records:,} records.".format(**report))
 
 
 def _config(argument: str, name: str | None, **settings: Any) -> StorageConfig:

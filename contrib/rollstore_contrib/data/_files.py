@@ -161,13 +161,14 @@ def _members(
 
 def _detected(name: str, head: bytes) -> str:
     """What a binary file starts with counts for more than its name."""
-    if by_content := next((format for start, format in _SIGNATURES.items() if head.startswith(start)), None):
-        named = format_by_suffix(name)
-        return named if named and named not in (*_SIGNATURES.values(), "jsonl", "csv", "npz") else by_content
-    if (named := format_by_suffix(name)) not in (None, "jsonl", "csv"):
-        return str(named)
-    for start, what in _UNREADABLE.items():
-        if re.match(start, head):
+    named = format_by_suffix(name)
+    if named not in (None, "jsonl", "csv", "npz", *_SIGNATURES.values()):
+        return str(named)  # a plugin's, which may build on any of these
+    for start, format in _SIGNATURES.items():
+        if head.startswith(start):
+            return format
+    for pattern, what in _UNREADABLE.items():
+        if re.match(pattern, head):
             raise ValueError(f"it is {what}")
     return named or ("jsonl" if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in b"[{" else "csv")
 

@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import io
+import itertools
 import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Any
@@ -50,7 +51,12 @@ class Source:
     def lines(self) -> Iterator[str]:
         """The text from its start, a line at a time, with line ends as they are. Keeps `line` up to date."""
         limits = self._options.limits
-        for self.line, text in enumerate(self._pieces(limits.line_bytes + 1), 1):  # noqa: B020
+        pieces = self._pieces(limits.line_bytes + 1)
+        for number in itertools.count(1):
+            self.line = number  # before the read, which may fail
+            if not (text := next(pieces, "")):
+                self.line = number - 1
+                return
             limits.check("line_bytes", len(text), "the line")
             yield text
 

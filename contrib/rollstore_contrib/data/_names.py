@@ -39,7 +39,7 @@ _FIELD_OF = {
     name + plural: field for field, names in _USUAL.items() for name in names for plural in ("s", "")
 }
 _ACTORS = {"policy", "policyid", "moduleid", "agent", "agentid", "agentindex", "env", "envid", "envindex"}
-_COMPONENT = re.compile(r"(.+?)[\s_.\[(-]*(\d{1,6})[\])]?\s*", re.ASCII)
+_COMPONENT = re.compile(r"(.{1,80}?)[\s_.\[(-]{0,3}(\d{1,6})[\])]?\s*", re.ASCII)
 
 VALUES = ("obs", "action", "reward", "next_obs")
 FLAGS = ("terminated", "truncated", "done")
@@ -56,7 +56,7 @@ class Choice(NamedTuple):
         return f"{self.columns[0]} ... {self.columns[-1]}" if many else ", ".join(self.columns)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", str(name).casefold().replace("'", "prime"))
 

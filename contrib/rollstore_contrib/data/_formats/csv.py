@@ -85,7 +85,10 @@ class _Table:
         elif len(self._header) > 1 and all(cell.startswith(" ") for cell in self._header[1:]):
             _, self.delimiter, self._header_line, self._header = self._layout(f"{self.delimiter} ")
         self.last_line = math.inf
+        # np.savetxt puts "# " before the header.
         self.names = [cell.strip().removeprefix("# ") for cell in self._header]
+        if self.delimiter == " " and self.names[0] == "#":
+            del self.names[0]
         source.line = self._header_line
         if any("\0" in name for name in self.names):
             raise ValueError("it is not text in a known format: name its format with --format")
@@ -94,7 +97,7 @@ class _Table:
         if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
             raise ValueError(f"two columns are named {repeated[0]!r}")
 
-    def _layout(self, delimiter: str) -> tuple[tuple[int, ...], str, int, list[str]]:
+    def _layout(self, delimiter: str) -> tuple[tuple[float, ...], str, int, list[str]]:
         """How well the delimiter fits, and the header that it gives."""
         sample: list[tuple[int, list[str]]] = []
         with contextlib.suppress(ValueError), contextlib.closing(_rows(self._source, delimiter)) as rows:
@@ -114,13 +117,15 @@ class _Table:
         line, header = sample[place]
         if delimiter == " " and (usual[place] < 3 or not _is_data(sample[-1][1])):
             return (-1,), delimiter, 0, []  # it is prose, not what np.savetxt writes
-        fitting = sum(len(row) == len(header) for _, row in sample[place:]) / len(sample[place:])
-        score = (usual[place] if usual[place] >= 2 else 0, len(header) > 1, round(4 * fitting), len(header))
+        fitting = sum(len(row) == len(header) for _, row in sample[place:])
+        share = fitting / len(sample[place:])
+        convincing = len(header) > 1 and (place == 0 or (fitting > 1 and share > 0.7))
+        score = (usual[place] if usual[place] >= 2 else 0, convincing, fitting, share, -place, len(header))
         return score, delimiter, line, header
 
     def rows(self) -> Iterator[list[str]]:
         source, width = self._source, len(self.names)
-        named = _width(self._header) if self._header else 0
+        named = _width(self.names) if any(self.names) else 0
         for row in _rows(source, self.delimiter):
             if source.line < self._header_line:
                 source.note(f"The header is on line {self._header_line}; the lines above it were skipped.")

@@ -47,7 +47,16 @@ def experiences(blob: Any, limits: Limits) -> Iterator[dict[str, Any]]:
             items[int(index)][name] = tensor
     for item in items:
         item.pop("multi_modal_input_keys", None)
-        yield item
+        yield item | {"experience_type": _experience_type(item)}
+
+
+def _experience_type(item: dict[str, Any]) -> str:
+    """Trinity-RFT 0.6 does not store it."""
+    if "chosen" in item:
+        return "dpo"
+    return (
+        "multi_turn" if item.get("messages") or not np.all(item.get("action_mask", True)) else "single_turn"
+    )
 
 
 def _safetensors(data: bytes, limits: Limits) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+
+import rollstore
+from tests.contrib.data.samples import ROWS, assert_the_sample, jsonl, records
+
+PLUGIN = """
+from rollstore.plugins import hookimpl
+from rollstore_contrib.data import Format
+
+class Words(Format):
+    suffixes = (".words",)
+
+    def read(self, source):
+        for line in source.lines():
+            word, count = line.split()
+            yield {"word": word, "count": int(count)}
+
+    def write(self, batches, file):
+        for batch in batches:
+            file.writelines(f"{r['word']} {r['count']}\\n".encode() for r in batch.records())
+
+@hookimpl
+def rollstore_formats():
+    return {"words": Words}
+"""
+
+
+def run(folder, *arguments, **options):
+    command = [sys.executable, "-m", "rollstore", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, **options)
+
+
+def test_results_go_to_stdout_and_warnings_to_stderr(tmp_path, opened, imported):
+    text = (
+        jsonl(ROWS).replace('"obs"', '"x"').replace('"terminated"', '"done"').replace('"truncated"', '"cut"')
+    )
+    result = run(tmp_path, "import", "-", "b.db", "--name", "steps", "--map", "obs=x", input=text)
+    assert result.stdout.startswith("Imported 5 records in 2 episodes (1 terminated, 1 truncated).")
+    assert "obs        <- x" in result.stdout and "--done-means" in result.stderr
+    assert_the_sample(opened(rollstore.open(tmp_path / "b.db", name="steps")))
+    result = run(tmp_path, "export", "b.db", "out.jsonl", "--name", "steps", "--json")
+    assert json.loads(result.stdout) == {"records": 5}
+    assert_the_sample(imported(tmp_path / "out.jsonl")[0])
+
+
+def test_a_strangers_format_is_found_by_its_suffix(tmp_path, saved, opened):
+    saved("words.py", PLUGIN)
+    saved("words-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: words\nVersion: 1\n")
+    saved("words-1.dist-info/entry_points.txt", "[rollstore.plugins]\nwords = words\n")
+    saved("in.words", "left 3\r\nright 4\r\n".encode("utf-16"))
+    saved("bad.words", "left 3\nright four\n")
+    assert json.loads(run(tmp_path, "import", "in.words", "b.db", "--json").stdout)["records"] == 2
+    failed = run(tmp_path, "import", "bad.words", "b.db")
+    assert (failed.returncode, failed.stdout) == (1, "")
+    assert failed.stderr.startswith("DataError: bad.words, line 2: invalid literal")
+    assert len(records(opened(rollstore.open(tmp_path / "b.db")))) == 2
+    run(tmp_path, "export", "b.db", "out.words")
+    assert (tmp_path / "out.words").read_text() == "left 3\nright 4\n"
+
+
+def test_the_plugin_loads_no_large_library():
+    script = "import sys, rollstore_contrib.data._plugin; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not {"pyarrow", "h5py", "sqlalchemy", "fsspec", "pandas"} & set(loaded.split())

@@ -1,0 +1,142 @@
+import json
+import os
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rollstore
+from rollstore.units import Groups
+from rollstore_contrib.data import DataError, export_data
+from tests.contrib.data.samples import OBS, ROWS, assert_the_sample, records
+from tests.support.helpers import assert_same
+
+NAMES = ["out.jsonl", "out.jsonl.gz", "out.parquet", "buffer"]
+VARIED = [
+    {
+        "obs": {"image": np.arange(6, dtype=np.uint8).reshape(2, 3), "speed": np.float32(0.1)},
+        "action": np.array([np.nan, -np.inf], ml_dtypes.bfloat16),
+        "tokens": np.array([1, 2], np.int32),
+        "state": "é\n\0",
+        "done": None,
+        "raw": b"\xff\0",
+        "infos": {},
+        "odd": [1, "two", None, float("inf"), {3: b"x", "4": None}, 2**70, 1j],
+    },
+    {
+        "obs": {"speed": np.float64(2), "note": None},
+        "tokens": np.array([], np.int64),
+        "raw": "text",
+        "arrays": [np.array(1.5), np.zeros((0, 3), np.float16), np.array(["a", "bc"]), np.array([1 + 2j])],
+        "when": np.array(["2024-01-01"], "M8[s]"),
+        "messages": [{"role": "user"}, {"role": "tool", "name": None, "data": b"1"}],
+    },
+    {"tokens": np.array([2**40], ">i8"), "actions": [1, 2], "mask": np.array([[True], [False]])},
+]
+
+
+@pytest.fixture
+def round_trip(imported, tmp_path):
+    def run(buffer, name, **options):
+        if name == "buffer":
+            return imported(buffer)[0]
+        assert export_data(buffer, tmp_path / name, **options) == len(buffer)
+        return imported(tmp_path / name)[0]
+
+    return run
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("written", [VARIED, *([record] for record in VARIED), []], ids=range(5))
+def test_values_come_back_exactly(opened, round_trip, name, written):
+    buffer = opened(rollstore.open())
+    buffer.write(written)
+    for actual, expected in zip(records(round_trip(buffer, name)), written, strict=True):
+        assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_metadata_comes_back(opened, round_trip, name):
+    buffer = opened(rollstore.open())
+    buffer.write(
+        [ROWS[0], ROWS[3], ROWS[1], ROWS[4], ROWS[2]], episode=list("ababa"), priority=[1, 2, 3, 4, 0.5]
+    )
+    for version in (3, 4):  # two groups with one key
+        buffer.write([{"n": 0}, {"n": 1}], group="prompt", version=version)
+    buffer.write({"n": 2}, group=7, group_size=2)
+    copy = round_trip(buffer, name)
+    (batch,) = copy.scan(99)
+    assert batch.episodes.tolist() == [0, 1, 0, 1, 0, *[-1] * 5]
+    assert batch.priorities.tolist() == [1, 2, 3, 4, 0.5, *[4] * 5]
+    assert batch.versions.tolist() == [*[-1] * 5, 3, 3, 4, 4, -1]
+    assert batch.groups.tolist() == [*[None] * 5, *["prompt"] * 4, 7]
+    assert copy.stats()["incomplete_groups"] == 1
+    assert np.diff(copy.sample(2, strategy="lifo", unit=Groups(), timeout=0).offsets).tolist() == [2, 2]
+
+
+def test_parquet_finds_one_type_for_a_field_that_changes_late(opened, round_trip, tmp_path):
+    buffer = opened(rollstore.open())
+    written = [{"x": 1, "y": None, "z": "a"}] * 4096 + [{"x": 0.5, "y": [1], "z": b"b", "late": True}]
+    buffer.write(written)
+    assert records(round_trip(buffer, "out.parquet")) == written
+    assert pq.read_schema(tmp_path / "out.parquet").field("x").type == pa.float64()
+
+
+def test_other_tools_read_the_files(imported, tmp_path):
+    buffer, _ = imported(ROWS)
+    for name in ("out.parquet", "out.jsonl"):
+        export_data(buffer, tmp_path / name)
+    table = pq.read_table(tmp_path / "out.parquet")
+    assert table.drop_columns(["_episode", "_priority"]).to_pylist() == ROWS
+    assert [json.loads(line)["obs"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == OBS
+
+
+@pytest.mark.parametrize("with_episodes", [True, False])
+def test_rllib_episodes_come_back(opened, round_trip, with_episodes):
+    buffer = opened(rollstore.open())
+    order = [0, 3, 1, 2, 4] if with_episodes else range(5)
+    for n in order:
+        unfinished = ROWS[n] | {"truncated": False, "action_logp": np.float32(-n)}
+        buffer.write(unfinished, episode=n // 3 if with_episodes else None)
+    copy = round_trip(buffer, "episodes", format="rllib")
+    assert_the_sample(copy)
+    assert [step["action_logp"] for step in records(copy)] == [0, -1, -2, -3, -4]
+
+
+def test_a_failed_export_leaves_the_old_file_and_no_other(opened, saved, tmp_path):
+    buffer, path = opened(rollstore.open()), saved("out/episodes.parquet", "old")
+    buffer.write([*ROWS, {"prompt": "no step"}])
+    with pytest.raises(rollstore.ConfigError, match="--overwrite"):
+        export_data(buffer, path)
+    with pytest.raises(DataError, match="record 5 has no 'obs'"):
+        export_data(buffer, path, format="rllib", overwrite=True)
+    assert (os.listdir(path.parent), path.read_text()) == ([path.name], "old")
+    export_data(buffer, path, overwrite=True)
+    assert pq.read_table(path).num_rows == len(buffer) == 6
+
+
+def test_the_final_name_appears_only_when_the_file_is_whole(imported, tmp_path):
+    seen = []
+    export_data(imported(ROWS)[0], tmp_path / "o.jsonl", progress=lambda _: seen.extend(tmp_path.glob("o.*")))
+    assert (seen, os.listdir(tmp_path)) == ([], ["o.jsonl"])
+
+
+def test_an_export_never_replaces_a_buffer_or_makes_one(tmp_path):
+    with (
+        rollstore.open(tmp_path / "b.jsonl") as buffer,
+        pytest.raises(rollstore.ConfigError, match="is a buffer"),
+    ):
+        export_data(buffer, tmp_path / "b.jsonl", overwrite=True)
+    with pytest.raises(rollstore.ConfigError):
+        export_data(tmp_path / "missing.db", tmp_path / "out.jsonl")
+    assert not (tmp_path / "missing.db").exists() and not (tmp_path / "out.jsonl").exists()
+
+
+def test_files_go_to_and_come_from_s3(imported, s3, monkeypatch):
+    import fsspec.config
+
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3.storage_options)
+    export_data(imported(ROWS)[0], f"s3://{s3.bucket}/exported/steps.parquet")
+    assert_the_sample(imported(f"s3://{s3.bucket}/exported")[0])

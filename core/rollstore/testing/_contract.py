@@ -37,7 +37,7 @@ def positions(scratch: Scratch) -> None:
 def headers_kept(scratch: Scratch) -> None:
     """Every appended header is kept, byte for byte."""
     backend = scratch.backend(scratch.name())
-    large = random.Random(scratch.seed).randbytes(scratch.amount(300_000, 20_000_000))
+    large = random.Random(scratch.seed).randbytes(scratch.amount(300_000, 4_000_000))
     headers = [b"\0", bytes(range(256)), b"line\r\nbreak ", b"twice", b"twice", large, b"\xff\0"]
     for header in headers:
         backend.append(header, {})

@@ -121,6 +121,7 @@ def draw(engine: LocalEngine, read: Read) -> Batch | None:
         selection = _select(engine, read, leasing=False)
         available = int(selection.count())
         if available >= (1 if read.strategy._random else read.n):
-            picks = read.strategy._pick(engine.reading._source(selection, available, False), read.n)
+            source = engine.reading._source(selection, available, False, read.seed)
+            picks = read.strategy._pick(source, read.n)
             return engine.reading._deliver_sample(read, selection, picks)
     return None

@@ -73,6 +73,7 @@ def start_actors(plan: Plan) -> Any:
                 get_if_exists=True,
                 lifetime="detached",
                 num_cpus=0,
+                memory=1 << 20,  # Ray ignores the soft affinity of an actor that asks for nothing
                 enable_task_events=False,  # they cost a good part of each call
                 max_restarts=-1,
                 max_task_retries=0,  # clients repeat their calls themselves, in ways that are safe

@@ -97,14 +97,17 @@ class ShardedReading:
             if _over(censuses):
                 raise self._end(censuses)
             return False
+        rng = self._rng if read.seed is None else np.random.default_rng(read.seed)
         if read.strategy._random:
             masses = np.array([census.mass for census in censuses])
-            owners = self._rng.choice(len(censuses), read.n, p=masses / masses.sum())
+            owners = rng.choice(len(censuses), read.n, p=masses / masses.sum())
         else:
             owners = _winners(censuses, read.n)
         counts = _counts(owners)
+        seeds = rng.integers(2**62, size=len(censuses)).tolist()
         parts = yield from together(
-            self._shards[shard].link.call("draw", read._replace(n=count)) for shard, count in counts.items()
+            self._shards[shard].link.call("draw", read._replace(n=count, seed=seeds[shard]))
+            for shard, count in counts.items()
         )
         if any(part is None for part in parts):
             return True

@@ -19,6 +19,7 @@ from rollstore._errors import ConfigError, FullError, RollstoreError
 from rollstore._names import check_arguments
 from rollstore._records import intake
 from rollstore._records.batch import Batch
+from rollstore._records.codec import MOST_RECORDS
 from rollstore._settings import Settings
 from rollstore._state import entries
 
@@ -110,6 +111,10 @@ def _log_unlogged(session: Session, replica: LoggedReplica, config: StorageConfi
             entry = write_entry(
                 batch, intake.measure(batch, limits_of(config)), replica.state.settings, key, False
             )
+            if len(batch) > MOST_RECORDS:
+                raise ConfigError(
+                    f"{replica.storage.label}: a chunk may hold {MOST_RECORDS:,} records at most"
+                )
             entry.chunks = [len(batch)]
             if not isinstance(replica.append(session.header(entry), [chunk]), tuple):
                 problem = (

@@ -37,12 +37,16 @@ _NUMBER = struct.Struct("<Q")
 _PART_BYTES = 4 << 20
 _PART_RECORDS = 1 << 15
 _CHASES = 8
+_MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
 class _Closing(msgspec.Struct):
     state: bytes
     own_uses: np.ndarray
     rng: str  # JSON, since its integers have 128 bits
+
+
+_unpack_closing = entries.decoder(_Closing).decode
 
 
 @contextlib.contextmanager
@@ -130,8 +134,20 @@ class _Snapshot:
             raise ConfigError(f"{redact(path)} is not a Rollstore snapshot")
         self._end = file.seek(-_NUMBER.size, os.SEEK_END)
         (self._closing_at,) = _NUMBER.unpack(file.read(_NUMBER.size))
-        self.closing: _Closing = entries.decoder(_Closing).decode(self._frame(self._closing_at))
-        self.state = image.load(self.closing.state, self._what)
+        with self._decoding(self._closing_at) as body:
+            self.closing: _Closing = _unpack_closing(body)
+            self.state = image.load(self.closing.state, self._what)
+            uses = self.closing.own_uses
+            entries.require(uses.dtype.kind == "i" and len(uses) == self.state.records.table.count, "uses")
+            np.random.default_rng(0).bit_generator.state = json.loads(self.closing.rng)
+
+    @contextlib.contextmanager
+    def _decoding(self, offset: int) -> Iterator[memoryview]:
+        body = self._frame(offset)
+        try:
+            yield body
+        except (msgspec.DecodeError, struct.error, *_MALFORMED) as error:
+            raise CorruptionError(f"{self._what} at byte {offset} is malformed: {error}") from error
 
     def _frame(self, offset: int) -> memoryview:
         what = f"{self._what} at byte {offset}"
@@ -144,12 +160,13 @@ class _Snapshot:
 
     def parts(self) -> Iterator[tuple[np.ndarray, Batch]]:
         """Rows of the state with their records. Those that left while it was being saved are skipped."""
-        offset, found = len(_MAGIC), 0
+        offset, found, last_id = len(_MAGIC), 0, -1
         while offset < self._closing_at:
-            body = self._frame(offset)
-            offset = self._file.tell()
-            ids = np.frombuffer(body, "<i8", _NUMBER.unpack_from(body)[0], _NUMBER.size)
-            batch = Batch._of(*codec.decode(body[_NUMBER.size + ids.nbytes :]))
+            with self._decoding(offset) as body:
+                ids = np.frombuffer(body, "<i8", _NUMBER.unpack_from(body)[0], _NUMBER.size)
+                batch = Batch._of(*codec.decode(body[_NUMBER.size + ids.nbytes :]))
+                entries.require(len(ids) == len(batch) and (np.diff(ids, prepend=last_id) > 0).all(), "ids")
+                offset, last_id = self._file.tell(), ids.max(initial=last_id)
             rows = self.state.records.table.find(ids)
             stored = np.flatnonzero(rows != GONE)
             found += len(stored)

@@ -39,7 +39,10 @@ class Chunk:
         if body[:1] == _BOOKKEEPING:
             return cls(bytes(body[1:]))
         try:
-            return cls(Batch._of(*codec.decode(body[1:])))
+            columns, length = codec.decode(body[1:])
+            if length > codec.MOST_RECORDS:
+                raise ValueError(f"it claims {length} records")
+            return cls(Batch._of(columns, length))
         except ValueError as error:
             raise CorruptionError(f"chunk {key} is malformed: {error}") from error
 

@@ -11,9 +11,12 @@ import msgspec
 import numpy as np
 from msgspec.msgpack import Ext
 
-from rollstore._records.columns import OBJECT, Column, Columns, objects
+from rollstore._records.columns import OBJECT, PYTHON, Column, Columns, objects
 from rollstore._records.dtypes import dtype_name, named_dtype
 from rollstore._records.values import MISSING
+
+MOST_RECORDS = 1 << 20
+"""In one stored chunk. Records without fields take no bytes, so nothing else would bound them."""
 
 _LENGTH = struct.Struct("<I")
 _COMPLEX = struct.Struct("<dd")
@@ -85,7 +88,9 @@ def decode(data: bytes | memoryview) -> tuple[Columns, int]:
         )
         if length < 0:
             raise ValueError("the length is negative")
-        return {path: _column(path, kind, values, length) for path, kind, values in described}, length
+        columns = {path: _column(path, kind, values, length) for path, kind, values in described}
+        _check_nesting(columns)
+        return columns, length
     except (struct.error, msgspec.DecodeError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from error
 
@@ -94,7 +99,17 @@ def _column(path: tuple[str, ...], kind: int, values: Any, length: int) -> Colum
     expected = list if kind == OBJECT else np.ndarray
     if not path or not 0 <= kind <= OBJECT or type(values) is not expected or len(values) != length:
         raise ValueError(f"column {path!r} is malformed")
+    if kind == PYTHON and values.ndim != 1:
+        raise ValueError(f"column {path!r} is malformed")
     return objects(values, length) if kind == OBJECT else Column(kind, np.asarray(values))
+
+
+def _check_nesting(columns: Columns) -> None:
+    """A field may be a value in one record and a mapping in another, but not both in one."""
+    for path, column in columns.items():
+        for end in range(1, len(path)):
+            if path[:end] in columns and (columns[path[:end]].present() & column.present()).any():
+                raise ValueError(f"column {path!r} lies inside a value")
 
 
 def _wrap_big_ints(value: Any) -> Any:

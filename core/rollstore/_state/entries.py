@@ -1,17 +1,24 @@
 """The entries of the log. Their tags, fields and order of fields are the stored format."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from rollstore._errors import CorruptionError
 from rollstore._records import frames
+from rollstore._records.codec import MOST_RECORDS
 from rollstore._records.dtypes import dtype_name, named_dtype
 from rollstore._settings import Settings
 
 Key = int | str
 UnitName = Literal["records", "groups", "episodes"]
+MOST_IDS = 2**62
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+_Int64 = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_ChunkLength = Annotated[int, msgspec.Meta(gt=0, le=MOST_RECORDS)]
+_Pieces = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class _Entry(msgspec.Struct, array_like=True):
@@ -24,12 +31,12 @@ class Write(_Entry, tag=0):
     count: int
     sizes: np.ndarray
     may_wait: bool
-    chunks: list[int] = []  # how many records each chunk holds
+    chunks: list[_ChunkLength] = []  # how many records each chunk holds
     key: Key | None = None
     priorities: np.ndarray | None = None  # NaN takes the default
     versions: np.ndarray | None = None
     groups: list[Key | None] | None = None
-    group_sizes: list[int] | None = None
+    group_sizes: list[Natural] | None = None
     episodes: list[Any] | None = None  # int, str, bytes or None
     episode_ends: list[bool] | None = None
     set_aside: np.ndarray | None = None
@@ -46,8 +53,8 @@ class Claim(_Entry, tag=2):
 
     subscription: str
     unit: UnitName
-    least: int
-    most: int
+    least: Natural
+    most: Natural
     min_version: int | None = None
     candidates: np.ndarray | None = None
 
@@ -59,7 +66,7 @@ class Ack(_Entry, tag=3):
 class GiveBack(_Entry, tag=4):
     lease: int
     reason: Literal["requeued", "failed", "unseen"]
-    delay: float = 0.0
+    delay: Seconds = 0.0
 
 
 class EndDelay(_Entry, tag=5):
@@ -69,7 +76,7 @@ class EndDelay(_Entry, tag=5):
 class Use(_Entry, tag=6):
     """Count samples for all handles. Void if flow control does not allow them."""
 
-    units: int
+    units: Natural
     ids: np.ndarray
 
 
@@ -128,7 +135,7 @@ class Checkpoint(_Entry, tag=16):
     """The entry's chunks hold the state as of position `covers`. With `restores`, they start the buffer."""
 
     covers: int
-    pieces: int
+    pieces: _Pieces
     size: int
     restores: bool = False
 
@@ -136,7 +143,7 @@ class Checkpoint(_Entry, tag=16):
 class Upload(_Entry, tag=17):
     """Carries chunks for a coming `Checkpoint` that restores."""
 
-    pieces: int
+    pieces: _Pieces
 
 
 Entry = (
@@ -146,8 +153,8 @@ Entry = (
 
 
 class Header(msgspec.Struct, array_like=True):
-    handle: int
-    number: int  # counts up for each handle; a repeat is void, which makes retries safe
+    handle: _Int64
+    number: _Int64  # counts up for each handle; a repeat is void, which makes retries safe
     oldest_open: int  # the handle has seen the outcomes of all its parked writes before this number
     entry: Entry
 
@@ -171,16 +178,55 @@ pack = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
 _unpack_header = decoder(Header).decode
 
 
+def require(holds: Any, what: str) -> None:
+    if not holds:
+        raise ValueError(f"its {what} are not valid")
+
+
+def is_int64(values: np.ndarray) -> bool:
+    return values.dtype == np.int64
+
+
+def check_write(entry: Write) -> None:
+    count = entry.count
+    require(0 < count < MOST_IDS and (not entry.chunks or sum(entry.chunks) == count), "counts")
+    for values, kind in ((entry.sizes, "i"), (entry.versions, "i"), (entry.priorities, "f")):
+        require(values is None or (values.dtype.kind == kind and len(values) in (1, count)), "arrays")
+    require(entry.priorities is None or not np.isinf(entry.priorities).any(), "priorities")
+    for each in (entry.groups, entry.group_sizes, entry.episodes, entry.episode_ends, entry.set_aside):
+        require(each is None or len(each) == count, "lengths")
+    require(entry.set_aside is None or entry.set_aside.dtype == bool, "arrays")
+    require(not entry.episodes or {list, dict}.isdisjoint(map(type, entry.episodes)), "episodes")
+
+
+def _check(entry: Entry) -> None:
+    """What the rules take for granted, and the types cannot say."""
+    if type(entry) is Write:
+        require(entry.chunks, "chunks")
+        check_write(entry)
+    elif type(entry) is Claim:
+        require(entry.candidates is None or is_int64(entry.candidates), "ids")
+    elif isinstance(entry, Use | Prioritize | Delete | Requeue):
+        require(is_int64(entry.ids), "ids")
+        if isinstance(entry, Prioritize):
+            values = entry.priorities
+            require(values.dtype.kind == "f" and len(values) == len(entry.ids), "priorities")
+            require(np.isfinite(values).all(), "priorities")
+
+
 def encode_header(header: Header) -> bytes:
     return frames.seal([pack(header)])
 
 
 def decode_header(data: bytes, position: int) -> Header:
     what = f"log entry {position}"
+    body = frames.unseal(data, what)
     try:
-        return _unpack_header(frames.unseal(data, what))  # type: ignore[no-any-return]
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        header: Header = _unpack_header(body)
+        _check(header.entry)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise CorruptionError(f"{what} is malformed: {error}") from error
+    return header
 
 
 def chunk_key(handle: int, number: int, index: int) -> str:

@@ -13,6 +13,7 @@ from rollstore._state import entries
 from rollstore._state.groups import Group
 from rollstore._state.state import Handle, Held, State, Stream, Ticket, Totals
 from rollstore._state.table import Table, as_run
+from rollstore._state.validity import check_state
 
 
 class _TableImage(msgspec.Struct):
@@ -87,9 +88,14 @@ def dump(state: State) -> bytes:
 
 def load(data: bytes | memoryview, what: str) -> State:
     try:
-        image: _Image = _unpack(data)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        state = _state_of(_unpack(data))
+        check_state(state)
+    except (msgspec.DecodeError, ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
         raise CorruptionError(f"{what} is malformed: {error}") from error
+    return state
+
+
+def _state_of(image: _Image) -> State:
     state = State()
     for name in _COPIED:
         setattr(state, name, getattr(image, name))
@@ -98,8 +104,9 @@ def load(data: bytes | memoryview, what: str) -> State:
     state.recent_keys = OrderedDict(image.recent_keys)
     records, groups = state.records, state.records.groups
     records.subscribe(image.subscriptions)
-    _load_table(records.table, image.records)
-    _load_table(state.chunks.table, image.chunks)
+    places = image.records.columns.get("place")
+    _load_table(records.table, image.records, image.counts[0] if places is None else len(places))
+    _load_table(state.chunks.table, image.chunks, len(image.chunks.columns.get("left", ())))
     records.count, records.bytes, records.consumed = image.counts
     for name, counts in image.subscriptions.items():
         records.subscriptions[name].counts = counts
@@ -126,12 +133,21 @@ def _dump_table(table: Table) -> _TableImage:
     )
 
 
-def _load_table(table: Table, image: _TableImage) -> None:
+def _load_table(table: Table, image: _TableImage, count: int) -> None:
     starts, lengths = image.ids.reshape(-1, 2).T
+    entries.require(
+        entries.is_int64(lengths) and sum(lengths.tolist()) == count and (lengths > 0).all(), "ids"
+    )
     rows = table.append(np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum()))
     for name, default in image.defaults.items():
-        table.columns[name].default = default
+        column = table.columns[name]
+        entries.require(
+            column.dtype.type(default) == default and (name == "size" or default == column.default),
+            "defaults",
+        )
+        column.default = default
     for name, values in image.columns.items():
+        entries.require(values.dtype == table.columns[name].dtype and len(values) == count, "columns")
         table.columns[name].array()[rows] = values
 
 

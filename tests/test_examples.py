@@ -27,15 +27,13 @@ def kill_a_reward_worker_and_the_trainer(program, folder):
     while "train" not in pids:
         role, pid = re.match(r"(\w+) started: pid (\d+)", program.stdout.readline()).groups()
         pids[role] = int(pid)
-    with rollstore.open(folder / "grpo.db", name="scored", create=False) as scored:
-        while True:
-            stats = scored.stats()
-            if stats["totals"]["acknowledged"] and stats["subscriptions"]["default"]["leased"]:
-                break
-            assert program.poll() is None
-            time.sleep(0.005)
-    os.kill(pids["score"], signal.SIGKILL)
-    os.kill(pids["train"], signal.SIGKILL)
+    # The trainer leases 16 groups of 4, and the two reward workers 4 groups each: kill them while they do.
+    for role, name, held in [("train", "scored", 64), ("score", "rollouts", 32)]:
+        with rollstore.open(folder / "grpo.db", name=name, create=False) as queue:
+            while queue.stats()["subscriptions"]["default"]["leased"] < held:
+                assert program.poll() is None
+                time.sleep(0.002)
+            os.kill(pids[role], signal.SIGKILL)
 
 
 def trained_groups(solutions, folder, kill):

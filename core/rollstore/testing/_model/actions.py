@@ -174,6 +174,9 @@ def reconfigure(example: Example, pair: Pair, rng: Random) -> None:
     example.calls.append(f"{pair.label}.reconfigure(**{changes})")
     real = Outcome(lambda: pair.buffer.reconfigure(**changes))
     example.agree(real, lambda: writes.reconfigure(example.model, changes))
+    if "required_fields" in changes:  # a write is checked against the settings that its handle last saw
+        for each in example.pairs:
+            example.expect_stats(each)
 
 
 def scan(example: Example, pair: Pair, rng: Random) -> None:

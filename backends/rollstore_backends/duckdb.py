@@ -64,6 +64,7 @@ class _File:
 
     def _attach(self) -> Any:
         connection = duckdb.connect(config=dict(_CONFIG))
+        connection.execute("SET enable_progress_bar = false")  # it would go to the user's stdout
         quoted = self.path.replace("'", "''")
         mode = f"ROW_GROUP_SIZE {_ROW_GROUP_SIZE}" if self._is_writable else "READ_ONLY"
         try:

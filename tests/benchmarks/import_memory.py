@@ -75,6 +75,4 @@ if __name__ == "__main__":
     for argument in sys.argv[1:] or ["450000"]:
         began = time.monotonic()
         peak_bytes = measure(int(argument), None)
-        print(
-            f"{int(argument):,} transitions: {peak_bytes / 1e6:.0f} MB, {time.monotonic() - began:.0f} s in all"
-        )
+        print(f"{int(argument):,} transitions: {peak_bytes / 1e6:.0f} MB, {time.monotonic() - began:.0f} s")

@@ -92,7 +92,8 @@ def is_gap(item: Any) -> bool:
 def weight(value: Any) -> int:
     """Roughly the bytes that a value takes, judged by the ends of its lists."""
     if isinstance(value, list):
-        return 8 + (len(value) * (weight(value[0]) + weight(value[-1])) // 2 if value else 0)
+        ends = value if len(value) <= 2 else [value[0], value[-1]]
+        return 8 + len(value) * sum(map(weight, ends)) // max(len(ends), 1)
     if isinstance(value, dict):
         return 8 + sum(map(weight, value.values()))
     if isinstance(value, str | bytes):

@@ -27,6 +27,7 @@ class Mapper:
         self._given_columns: list[str] = []
         self._required: set[str] = set()
         self._fractional: set[str] = set()
+        self._textual: set[str] = set()
         self._numeric: set[str] = set()
         self.transitions: bool | None = None  # the first block decides
         self.flagged = False
@@ -174,11 +175,16 @@ class Mapper:
         if all(isinstance(item, dict) and item and item.keys() == items[0].keys() for item in items):
             parts = Block.of_records(items).columns
             return {key: self._extra(block, f"{name}.{key}", part) for key, part in parts.items()}
-        if name == "reward" or name in self._numeric or 2 * sum(map(_is_numeric, items)) >= len(items):
+        # Where observations are text, an action such as "42" is text too.
+        textual = "obs" in self._textual and isinstance(items[0], str)
+        mostly_numeric = not textual and 2 * sum(map(_is_numeric, items)) >= len(items)
+        if name == "reward" or name in self._numeric or mostly_numeric:
             self._numeric.add(name)
             return self._numbers(block, name, items)
         if gaps := [row for row, item in enumerate(items) if is_gap(item)]:
             raise block.error(gaps[0], f"{name} has no value")
+        if isinstance(items[0], str):
+            self._textual.add(name)
         if isinstance(items[0], bytes):
             add_once(self._report.warnings, f"{name} holds raw bytes of unknown dtype, which stay bytes.")
         return items
@@ -227,12 +233,15 @@ class Mapper:
             return column
         if all(map(_cells.is_packed, column)):
             return _converted(block, name, column, lambda item: _cells.unpacked(item, self._limits))
-        bracketed = (isinstance(item, str) and item.startswith("[") for item in column)
-        if not isinstance(column[0], str | bytes | dict) or all(bracketed):
+        if all(isinstance(item, str) and item.startswith("[") for item in column):
             with contextlib.suppress(ValueError):
-                numbers = self._numbers(block, name, column)
-                return numbers if isinstance(numbers, np.ndarray) else column
-        return column
+                return self._numbers(block, name, column)
+        numbers = _stacked(column)
+        if numbers is None or (numbers.dtype == np.float64 and all(type(item) is int for item in column)):
+            return column  # NumPy would round 64-bit ids
+        if numbers.dtype == np.float64:
+            self._fractional.add(name)
+        return numbers
 
     def _note(self, sentence: str) -> None:
         add_once(self._report.inferred, sentence)

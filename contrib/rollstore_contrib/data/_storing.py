@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import hashlib
-import itertools
 import math
 import os
 import re
@@ -53,12 +52,12 @@ class Storer:
             return (part for block in blocks() for part in block.parts(self._rows_per_write(block)))
 
         with _Journal(f"{self._buffer!r} {digest}") as journal:
-            if killed := journal.unfinished():
-                # Writing again with the same keys gives the ids of what that run stored, and only those.
+            if (killed := journal.unfinished()) and (first := next(blocks(), None)):
+                # Any write with a key of that run gives the ids that it stored, and never those of others.
                 attempt, count = killed
-                for number, block in enumerate(itertools.islice(writes(), count)):
+                for number in range(count):
                     with contextlib.suppress(FullError, WaitTimeoutError):
-                        self._buffer.delete(self._write(block, attempt, number, 0))
+                        self._buffer.delete(self._write(next(first.parts(1)), attempt, number, 0))
             attempt, written, total = secrets.randbits(62), [], 0
             try:
                 for number, block in enumerate(writes()):

@@ -90,7 +90,7 @@ def test_a_killed_import_is_run_again_without_duplicates(saved, tmp_path, opened
     path = saved("steps.npz", samples.npz(obs=steps, actions=steps, terminals=steps % 2500 == 2499))
     script = (
         "import os, sys; from rollstore_contrib.data import import_data;"
-        "import_data(*sys.argv[1:], progress=lambda read, written: written > 5000 and os.kill(os.getpid(), 9))"
+        "import_data(*sys.argv[1:], progress=lambda _, written: written > 5000 and os.kill(os.getpid(), 9))"
     )
     killed = subprocess.run([sys.executable, "-c", script, path, tmp_path / "b.db"], capture_output=True)
     buffer = opened(rollstore.open(tmp_path / "b.db"))
@@ -177,7 +177,7 @@ def zip_of(content):
 
 LONG = {"text": "x" * 200_000}
 WIDE = np.zeros((1, 50_000))
-DEEP = '{"a": ' + "[" * 25 + "]" * 25 + "}"
+DEEP = '{"a": ' + "[" * 30 + "]" * 30 + "}"  # never ends if the work doubles with each level
 LARGE = [
     ("line_bytes", "t.jsonl", jsonl([LONG])),
     ("line_bytes", "t.json", json.dumps([LONG])),

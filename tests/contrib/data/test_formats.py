@@ -171,6 +171,11 @@ def test_a_tensor_column_of_ray_gets_its_shape(imported, saved, metadata):
     assert records(buffer)[0]["image"].tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
+def test_a_single_line_is_a_record_and_not_a_wrapping(imported, saved):
+    record = {"question": "why", "steps": [{"text": "because"}]}
+    assert records(imported(saved("one.jsonl", jsonl([record])))[0]) == [record]
+
+
 def test_arrays_longer_than_a_block_stay_aligned(imported, saved):
     count = 9000
     steps = np.arange(count)

@@ -13,6 +13,7 @@ import random
 import re
 import zipfile
 
+import fsspec
 import lz4.frame
 import numpy as np
 import pytest
@@ -80,8 +81,6 @@ def exported():
         record = {"x": np.ones(2, np.float32), "y": [b"a", {1: 1j}], "terminated": False}
         buffer.write([record] * 2, group="g", episode=0, version=1)
         export_data(buffer, "memory://fuzz/seed.jsonl", overwrite=True)
-    import fsspec
-
     return fsspec.filesystem("memory").cat("fuzz/seed.jsonl")
 
 
@@ -115,6 +114,14 @@ SEEDS = {
     "trinity pickle": (".db", samples.trinity_pickle, lambda d: samples.sqlite(t=[{"serialized_exp": d}])),
     "trinity blob": (".db", samples.trinity_blob, lambda d: samples.sqlite(t=[{"experience_bytes": d}])),
 }
+
+
+def test_the_fuzzer_finds_a_planted_fault(saved, monkeypatch):
+    from rollstore_contrib.data import _cells
+
+    monkeypatch.setattr(_cells, "flag", {True: True, False: False}.__getitem__)
+    with pytest.raises((KeyError, TypeError)):
+        test_a_mutated_file_is_imported_or_refused(saved, "lines")
 
 
 def is_imported(path):

@@ -162,6 +162,11 @@ def test_observations_may_be_text_or_mappings(imported, obs):
     assert report.episodes == 1
 
 
+def test_text_and_large_ids_beside_transitions_stay_as_they_are(imported):
+    rows = [{"obs": "6 * 7?", "action": "42", "legal": ["1", "2"], "hash": n} for n in (-1, 2**63 + 1)]
+    assert [{name: step[name] for name in rows[0]} for step in records(imported(rows)[0])] == rows
+
+
 def test_declared_fields_are_cast_and_may_vary_in_length(opened):
     buffer = opened(rollstore.open(fields={"obs": "float32[*]"}))
     import_data([{"obs": [0.5], "action": 0}, {"obs": [0.5, 1.5], "action": 0}], buffer)

@@ -62,13 +62,15 @@ def _whole_document(document: dict[str, Any], source: Source) -> Iterator[Any]:
     """A file that is one object may be a table, in the shapes that pandas and `json.dump` give it."""
     values = list(document.values())
     wrapper = next((key for key in _WRAPPERS if isinstance(document.get(key), list) and document[key]), None)
-    if METADATA["priority"] in document:
+    if METADATA["priority"] in document or re.search(r"\.(jsonl|ndjson)(\.\w+)?$", source.name, re.I):
         yield document
     elif {"columns", "data"} <= document.keys() <= {"columns", "data", "index"}:
         source.line = 0
         yield from (dict(zip(document["columns"], row, strict=True)) for row in document["data"])
     elif wrapper and all(isinstance(item, dict) for item in document[wrapper]):
         source.note(f"The records are those under {wrapper!r}.")
+        if others := [key for key in document if key != wrapper]:
+            source.note(f"Left out, for being no part of a record: {', '.join(others)}.")
         source.line = 0
         yield from document[wrapper]
     elif values and all(isinstance(v, dict) and v and all(map(str.isdigit, v)) for v in values):

@@ -48,18 +48,10 @@ def sample(buffer: Buffer, n: int, **read: Any) -> Batch:
     return buffer.sample(n, seed=int(np.random.randint(2**62)), **read)
 
 
-def pickled_if_shared(buffer: Buffer) -> bytes | None:
-    """None for a buffer that lives in its handle."""
-    try:
-        return pickle.dumps(buffer)
-    except ConfigError:
-        return None
-
-
 def checkpoint_of(buffer: Buffer) -> dict[str, bytes]:
     """The records of a buffer in memory, and just the address of one in shared storage."""
-    if handle := pickled_if_shared(buffer):
-        return {"handle": handle}
+    if buffer.sharing != "private":
+        return {"handle": pickle.dumps(buffer)}
     with tempfile.TemporaryDirectory() as folder:
         buffer.snapshot(path := Path(folder, "snapshot"))
         return {"snapshot": path.read_bytes()}

@@ -9,7 +9,6 @@ import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 
 from rollstore import Buffer
-from rollstore_contrib.trainers._buffers import pickled_if_shared
 
 Part = Callable[[Buffer], Iterator[dict[str, Any]]]
 """Gives the blocks of one read task, as columns."""
@@ -24,11 +23,10 @@ def records_per_block(buffer: Buffer) -> int:
 
 
 def dataset_of(buffer: Buffer, parts: Sequence[Part]) -> Any:
-    """Lazy, unless the buffer lives in its handle, where no task could reach it."""
-    if handle := pickled_if_shared(buffer):
-        return ray.data.read_datasource(
-            _RollstoreDatasource(handle, parts, buffer.stats()["bytes"]), override_num_blocks=len(parts)
-        )
+    """Lazy, unless no other process can open the buffer."""
+    if buffer.sharing in ("host", "network"):
+        source = _RollstoreDatasource(pickle.dumps(buffer), parts, buffer.stats()["bytes"])
+        return ray.data.read_datasource(source, override_num_blocks=len(parts))
     blocks = [block for part in parts for block in map(BlockAccessor.batch_to_block, part(buffer))]
     return ray.data.from_blocks(blocks) if blocks else ray.data.from_items([])
 

@@ -47,7 +47,7 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
             observation_space,
             action_space,
             scale_actions=config.normalize_actions and not config.actions_in_input_normalized,
-            only_imitates=isinstance(config, BCConfig),
+            pairs_suffice=isinstance(config, BCConfig) and not config.input_read_episodes,
         )
         part = layout.episodes if config.input_read_episodes else functools.partial(layout.rows, config.seed)
         datasets = []
@@ -57,7 +57,5 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
                 if (first := next(buffer.scan(1), None)) is None:
                     raise ConfigError(f"{buffer!r} is empty, so there is nothing to train on")
                 layout.columns(first)
-                if config.input_read_episodes and first.episodes[0] < 0:
-                    raise ConfigError(f"{buffer!r} was written without episodes: unset input_read_episodes")
                 datasets.append(dataset_of(buffer, [part]))
         return datasets[0].union(*datasets[1:]) if datasets[1:] else datasets[0]

@@ -14,8 +14,10 @@ def read_buffer(cluster):
     return read_buffer
 
 
-def test_records_arrive_once_with_their_tensors(open_buffer, read_buffer):
-    buffer, images = open_buffer(), np.arange(10 * 6, dtype=np.uint8).reshape(10, 2, 3)
+@pytest.mark.parametrize("kind", ["queue", "sqlite", "duckdb"])
+def test_records_arrive_once_with_their_tensors(kind, new_storage, opened, read_buffer):
+    buffer = opened(rollstore.open(new_storage(kind)))
+    images = np.arange(10 * 6, dtype=np.uint8).reshape(10, 2, 3)
     buffer.write(
         {"obs": {"image": images[i]}, "tokens": np.arange(i + 1), "text": f"t{i}", "q": ml_dtypes.bfloat16(i)}
         for i in range(10)

@@ -123,9 +123,11 @@ def test_cloning_runs_on_continuous_actions(configure, open_sqlite, url, tmp_pat
     from rollstore_contrib.data import import_data
 
     import_data(SHARED / "pendulum_large.json", open_sqlite(), done_means="truncated")
-    _, losses = train(configure(gymnasium.make("Pendulum-v1"), url), 30, tmp_path)
-    print(f"loss: from {losses[0]} to {losses[-1]}")
-    assert max(losses[-5:]) < min(losses[:5])
+    config = configure(gymnasium.make("Pendulum-v1"), url, actions_in_input_normalized=True)
+    _, losses = train(config, 30, tmp_path)
+    first_epoch, last_epoch = np.mean(losses[:6]), np.mean(losses[-6:])
+    print(f"mean loss: from {first_epoch} to {last_epoch}")
+    assert last_epoch < first_epoch / 2
 
 
 @pytest.mark.parametrize("source", ["buffer", "exported files"])
@@ -198,7 +200,7 @@ def test_nested_observations_reach_rllib_in_their_space(configure, open_sqlite, 
         ([], {"input_read_method_kwargs": {"name": "other"}}, "no buffer"),
         ([], {"input_read_sample_batches": True}, "does not apply"),
         ([{"obs": [0, 0], "action": 1}], {"algorithm": "MARWIL"}, "needs the fields.*reward"),
-        ([{"obs": [0, 0], "action": 1}], {"input_read_episodes": True}, "without episodes"),
+        ([{"obs": [0, 0], "action": 1}], {"input_read_episodes": True}, "needs the fields.*next_obs"),
         ([{"obs": [0, 0, 0], "action": 1}], {}, "'obs' has shape"),
     ],
 )

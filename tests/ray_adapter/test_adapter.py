@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import pickle
 import subprocess
@@ -283,3 +284,12 @@ buffer.write([{"number": -1}] * 8)
                 assert set(numbers_of(buffer.take(8, timeout=PATIENCE))) == {-1}
         buffer.reconfigure(lease_seconds=3600)
         buffer.acquire()
+
+
+def test_the_demo_runs_on_duckdb_through_ray(cluster, tmp_path):
+    pytest.importorskip("gymnasium")
+    storage = f"--storage=duckdb:///{tmp_path}/demo.duckdb"
+    command = [sys.executable, "-m", "rollstore", "demo", "--json", "--steps=10000", storage, "--ray"]
+    result = json.loads(subprocess.check_output(command))
+    assert result["written"] == result["delivered"] >= 10_000
+    assert (result["lost"], result["altered"]) == (0, 0)

@@ -111,7 +111,7 @@ def record_of(item: Any) -> dict[str, Any]:
     elif hasattr(item, "to_dict"):
         fields = item.to_dict()
     else:
-        fields = item if isinstance(item, Mapping) else {_ITEM: item}
+        fields = dict(item) if isinstance(item, Mapping) else {_ITEM: item}
     tensors: list[list[Any]] = []
     record: dict[str, Any] = _plain(fields, [], tensors)
     return record | {_TENSORS: tensors} if tensors else record

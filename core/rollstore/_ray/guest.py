@@ -184,7 +184,5 @@ class Guest:
                 )
             unread = 1 - records.consumed / max(records.count, 1)  # consumed records make room
             held = (records.count, records.bytes, records.group_count)
-            after = room.Load(
-                *(round(unread * now) + more for now, more in zip(held, load, strict=True))
-            )
+            after = room.Load(*(round(unread * now) + more for now, more in zip(held, load, strict=True)))
             return settings.on_full == "evict" or not (state.parked or room.excess(settings, after))

@@ -122,7 +122,7 @@ class Link:
         self.writers: int | None = 0
         self.leases: set[int] = set()
         self.writes: set[int] = set()
-        self.closed = False
+        self._closed = False
         self._actor, self._first_join = actor, join
         self._handle = secrets.randbits(63)
         self._numbers = itertools.count()
@@ -149,7 +149,7 @@ class Link:
         """Each epoch in which the call may have run without a reply is added to `repeats`."""
 
         def attempt() -> Steps[Reply]:
-            if self.closed:
+            if self._closed and method != "leave":  # joining again would take back what leaving let go
                 raise RollstoreError(f"{self.name!r} is closed")
             request = self._request(self._joined(), method, args)
             try:
@@ -240,8 +240,10 @@ class Link:
             self._exchange(request.epoch, "cancel", request.number)
 
     def close(self) -> None:
-        if self.closed or self._stop.is_set():
-            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
         self._stop.set()
         try:
             if self.writers or self.leases:
@@ -251,8 +253,6 @@ class Link:
         except (_Unreachable, BackendError) as error:
             if (self.writers or self.leases) and not isinstance(error, ActorGoneError):
                 logger.warning("Could not give back what a handle of %r held: %s", self.name, error)
-        finally:
-            self.closed = True
 
     def _next_look(self) -> float:
         return min(self.settings.lease_seconds / 8, 1.0)  # another handle may shorten lease_seconds

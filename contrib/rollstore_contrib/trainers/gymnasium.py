@@ -75,7 +75,7 @@ class RecordVectorTransitions(VectorWrapper):
         self, *, seed: int | list[int] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))  # the environment pops it
-        obs, infos = self.env.reset(seed=seed, options=options)
+        obs, infos = self.env.reset(seed=seed, options=options)  # type: ignore[arg-type]
         self._obs = _column(self.observation_space, obs)
         self._running[mask] = True
         self._start_episodes(mask)

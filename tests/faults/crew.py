@@ -10,18 +10,8 @@ import psutil
 from tests.faults import worker
 from tests.faults.history import KILLED, LONGEST_CALL, Call
 
-# Forking from a process that has imported everything makes a new worker cost milliseconds.
 processes = multiprocessing.get_context("forkserver")
-_BACKENDS = ["sqlite", "duckdb", "postgresql", "mysql", "redis", "jsonl"]
-processes.set_forkserver_preload(
-    [
-        "__main__",
-        worker.__name__,
-        "rollstore._cli",
-        "s3fs",
-        *(f"rollstore_backends.{name}" for name in _BACKENDS),
-    ]
-)
+processes.set_forkserver_preload(["s3fs", *(f"tests.faults.{name}" for name in ("faults", "sites", "warm"))])
 _starting = threading.Lock()  # starting a process also polls the others, which is not thread-safe
 
 
@@ -34,7 +24,7 @@ def happens(condition, seconds):
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.01)
+        time.sleep(0.02)
     return True
 
 

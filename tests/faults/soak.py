@@ -1,6 +1,6 @@
 """Injects faults into buffers that are in use, on every durable backend, and checks what the workers saw.
 
-    python -m tests.faults.soak [--faults 1050] [--seed 0] [--site redis]
+    python -m tests.faults.soak [--faults 1030] [--seed 0] [--site redis]
 
 The seed fixes the faults and the records. How the processes interleave is up to the machine.
 """
@@ -22,14 +22,14 @@ from tests.support.ray_cluster import keep_on_loopback
 
 # Smaller where a new process takes long to open the buffer, so that all end at about the same time.
 _SHARES = {
-    "sqlite": 9,
-    "jsonl": 9,
-    "redis": 9,
-    "postgresql": 8,
-    "mysql": 7,
-    "duckdb": 4,
-    "jsonl-s3": 3,
-    "duckdb-ray": 2,
+    "sqlite": 20,
+    "jsonl": 20,
+    "redis": 20,
+    "postgresql": 17,
+    "mysql": 14,
+    "duckdb": 5,
+    "jsonl-s3": 4,
+    "duckdb-ray": 3,
 }
 
 
@@ -67,6 +67,8 @@ def soak(site, seed, faults=0, kinds=None):
                 if inject() is not False:
                     hits[name] += 1
                     del first[-1:]
+                    if hits.total() % 20 == 0:
+                        print(f"{site.name}: {hits.total()} of {faults}", file=sys.stderr, flush=True)
                 if rng.random() < 0.7:  # otherwise the next fault meets the recovery from this one
                     crew.await_recovery()
             crew.await_recovery()
@@ -82,7 +84,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--site", choices=sites.NAMES, action="append")
-    parser.add_argument("--faults", type=int, default=1050, help="in all")
+    parser.add_argument("--faults", type=int, default=1030, help="in all")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     keep_on_loopback()

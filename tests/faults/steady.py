@@ -48,9 +48,11 @@ def growth(samples):
 def work(settings, pace, connection):
     """Runs rounds until it is told to stop, and then says how many."""
     rng = np.random.default_rng(0)
+    # Each actor is a process, and so needs a DuckDB file of its own.
+    apart = {"path": f"{settings['path']}.2.duckdb"} if settings.get("wrap_in_ray") else {}
     with (
         rollstore.open(settings, name="queue", capacity=1000) as queue,
-        rollstore.open(settings, name="replay", capacity=1000, on_full="evict") as replay,
+        rollstore.open(settings | apart, name="replay", capacity=1000, on_full="evict") as replay,
     ):
         queue.acquire()
         connection.send("ready")
@@ -89,8 +91,8 @@ def stored_bytes(site):
         import s3fs
 
         system = s3fs.S3FileSystem(**site.server.storage_options, use_listings_cache=False)
-        journals = system.glob(f"{site.server.bucket}/*.rollstore/*")
-        return sum(system.du(f"{slot}/journal") for slot in journals)
+        objects = system.find(site.server.bucket, detail=True)
+        return sum(info["size"] for name, info in objects.items() if not name.endswith(".jsonl"))
     tables = site.server.folder / "data" / {"postgresql": "base", "mysql": "rollstore"}[site.name]
     return sum(file.stat().st_size for file in tables.rglob("*"))
 

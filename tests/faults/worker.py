@@ -51,7 +51,7 @@ class Role(threading.Thread):
         return result
 
     def _is_trapped(self, kind):
-        return self.trap[0] == kind and not self.trap[1].tripped
+        return kind is not None and self.trap[0] == kind and not self.trap[1].tripped
 
     def run(self):
         while (buffer := self.call("open", lambda: rollstore.open(self.settings, **_STORED))) is _FAILED:
@@ -60,7 +60,8 @@ class Role(threading.Thread):
             self.step(buffer)
             if self._is_trapped("compact") or self.rng.random() < 0.005:
                 self.call("compact", buffer.compact)
-            time.sleep(self.rng.uniform(0, 0.04))
+            if not self._is_trapped(self.trap[0]):
+                time.sleep(self.rng.uniform(0, 0.1))
         self.call("close", buffer.close)
 
 

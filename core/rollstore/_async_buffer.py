@@ -89,7 +89,7 @@ class AsyncBuffer:
         key: int | str | None = None,
         timeout: float | None = None,
     ) -> np.ndarray:
-        """See `Buffer.write`. A write that is cancelled while it waits for room stores nothing."""
+        """See `Buffer.write`. A cancelled write is taken back, unless it has just been stored."""
         handle = self._handle
         if priority is group is group_size is key is timeout is None and not handle.hooks:
             ids = handle.engine.write_quickly(data, version, episode)

@@ -94,7 +94,7 @@ class Backend(ABC):
         return []
 
     def shrink(self) -> None:  # noqa: B027 (optional)
-        """Hand the space that `trim` and `drop` have freed to the system. Only `Buffer.compact` asks for it."""
+        """Hand the space that `trim` and `drop` have freed to the system, when `Buffer.compact` asks."""
 
     def destroy(self) -> None:
         """Remove this buffer and leave the others."""

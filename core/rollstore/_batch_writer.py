@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
+import secrets
 import threading
 import time
 from collections import deque
@@ -13,8 +15,15 @@ import numpy as np
 
 from rollstore._arguments import real_number, seconds_to_wait, whole_number
 from rollstore._engine.interface import Steps
-from rollstore._engine.waiting import Patience, call, run, run_async
-from rollstore._errors import FullError, RecordError, RollstoreError, TooLargeError, WaitTimeoutError
+from rollstore._engine.waiting import Patience, call, logger, run, run_async
+from rollstore._errors import (
+    EndedError,
+    FullError,
+    RecordError,
+    RollstoreError,
+    TooLargeError,
+    WaitTimeoutError,
+)
 from rollstore._handle import Handle, Prepared
 from rollstore._records.batch import Batch
 
@@ -36,6 +45,7 @@ class _Backlog:
         self._closed_groups: set[Any] = set()
         self._due = 0.0
         self._failure: RollstoreError | None = None
+        self._in_doubt: tuple[int, int] | None = None  # how many writes were sent, and their key
         self.active = False
 
     def write(self, data: Any, metadata: tuple[Any, ...], key: Any, timeout: float | None) -> Steps[None]:
@@ -70,24 +80,26 @@ class _Backlog:
         if len(self._writes) > 1:
             # If they do not fit together they go one by one, so joining never blocks what could go on.
             with contextlib.suppress(FullError, WaitTimeoutError, RecordError):
-                yield from self.handle.write(self._joined(), None, 0)
-                self._writes.clear()
+                yield from self._send(len(self._writes), 0)
         while self._writes:
             try:
-                yield from self.handle.write(self._writes[0], None, patience.left)
+                yield from self._send(1, patience.left)
             except _HOPELESS:
                 self._writes.popleft()  # it can never be stored, and must not hold up the others
                 raise
-            self._writes.popleft()
         self._records, self._bytes, self._closed_groups = 0, 0, set()
 
-    def _joined(self) -> Prepared:
-        batches = [batch._with(batch._columns) for batch, _ in self._writes]
-        if any("episodes" in batch._meta for batch in batches):
-            for batch in batches:
-                batch._meta.setdefault("episodes", np.full(len(batch), None))
-        sizes = np.concatenate([np.broadcast_to(sizes, len(batch)) for batch, sizes in self._writes])
-        return Prepared(Batch._join(batches), sizes[:1] if (sizes == sizes[0]).all() else sizes)
+    def _send(self, count: int, timeout: float) -> Steps[None]:
+        """After a cancellation or a BackendError they may have landed, so they go with the same key."""
+        count, key = self._in_doubt = self._in_doubt or (count, secrets.randbits(63))
+        try:
+            yield from self.handle.write(_joined(list(itertools.islice(self._writes, count))), key, timeout)
+        except (FullError, WaitTimeoutError, RecordError, EndedError):
+            self._in_doubt = None
+            raise
+        self._in_doubt = None
+        for _ in range(count):
+            self._writes.popleft()
 
     def flush_if_possible(self) -> Steps[None]:
         """Never waits or raises: the records stay here, and the caller's next call meets the error."""
@@ -104,15 +116,35 @@ class _Backlog:
             yield from self.flush_if_possible()
         return max(self._due - time.monotonic() if self._writes else self._max_age, 0.01)
 
-    def finish(self) -> Steps[None]:
+    def finish(self, error: BaseException | None) -> Steps[None]:
+        """After an interrupt or a cancellation it does not wait for room."""
         self.active = False
+        interrupted, failure = error is not None and not isinstance(error, Exception), None
         try:
-            failure, self._failure = self._failure, None
-            yield from self.flush(None)
+            while self._writes or self._failure:
+                try:
+                    yield from self.flush(0 if interrupted else None)
+                except _HOPELESS as hopeless:
+                    failure = failure or hopeless
             if failure:
                 raise failure
+        except RollstoreError as problem:
+            if not interrupted:
+                raise
+            logger.warning("An interrupted writer left %d writes unstored: %s", len(self._writes), problem)
         finally:
             self.handle.engine.change_writers(-1)
+
+
+def _joined(writes: list[Prepared]) -> Prepared:
+    if len(writes) == 1:
+        return writes[0]
+    batches = [batch._with(batch._columns) for batch, _ in writes]
+    if any("episodes" in batch._meta for batch in batches):
+        for batch in batches:
+            batch._meta.setdefault("episodes", np.full(len(batch), None))
+    sizes = np.concatenate([np.broadcast_to(sizes, len(batch)) for batch, sizes in writes])
+    return Prepared(Batch._join(batches), sizes[:1] if (sizes == sizes[0]).all() else sizes)
 
 
 class BatchWriter:
@@ -134,10 +166,10 @@ class BatchWriter:
         ).start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._stop.set()
         with self._lock:
-            run(self._backlog.finish())
+            run(self._backlog.finish(error))
 
     def write(
         self,
@@ -189,14 +221,14 @@ class AsyncBatchWriter:
             self._timer = asyncio.create_task(self._flush_by_age())
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._backlog.active:
+            self._timer.cancel()
+            await self._run(self._backlog.finish(error))
 
     async def close(self) -> None:
         """Store what is left and release the stream."""
-        if self._backlog.active:
-            self._timer.cancel()
-            await self._run(self._backlog.finish())
+        await self.__aexit__(None, None, None)
 
     async def write(
         self,

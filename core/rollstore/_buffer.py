@@ -102,7 +102,7 @@ class Buffer(Writer, Reader, Queue):
             drop_last,
             handle.config.seed if seed is None else seed,
         )
-        return map(handle.observed, plan.batches(handle.engine.ids, handle.engine.fetch))
+        return map(handle.observed, plan.batches(lambda: handle.engine))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         self._handle.update_priorities(ids, priorities)

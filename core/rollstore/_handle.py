@@ -1,5 +1,6 @@
 """What `Buffer` and `AsyncBuffer` share: checking arguments, running hooks, and surviving a fork."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -14,7 +15,8 @@ from rollstore._arguments import real_number, seconds_to_wait, whole_number
 from rollstore._config import StorageConfig, limits_of
 from rollstore._engine.interface import Engine, Reason, Steps
 from rollstore._engine.opening import open_engine
-from rollstore._errors import ConfigError, LeaseLostError
+from rollstore._engine.waiting import logger
+from rollstore._errors import BackendError, ConfigError, LeaseLostError, RollstoreError
 from rollstore._hooks import Hooks
 from rollstore._ray import open_remote_engine, with_namespace
 from rollstore._reads import make_read
@@ -157,12 +159,24 @@ class Handle:
             self.engine.give_back(delivery.token, reason, seconds)
         delivery.ended = "requeued"
 
+    def ack_or_let_go(self, delivery: Delivery) -> None:
+        """For a lease that nobody will come back to, which heartbeats must not keep alive."""
+        try:
+            self.ack([delivery])
+        except BaseException:
+            if delivery.ended is None and delivery.token is not None:
+                with contextlib.suppress(RollstoreError):
+                    self.engine.give_back(delivery.token, "requeued", 0)
+            raise
+
     def ack_taken(self, delivery: Delivery) -> bool:
         """False if the lease was lost first. The caller has not seen it, so it can simply take again."""
         try:
-            self.ack([delivery])
+            self.ack_or_let_go(delivery)
         except LeaseLostError:
             return False
+        except BackendError as error:  # the ack may have landed, so raising could lose the batch
+            logger.warning("Records that were taken may be delivered again: %s", error)
         return True
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:

@@ -26,7 +26,7 @@ class _LeaseBase:
         if self._delivery.ended:
             return
         if error is None:
-            self._handle.ack([self._delivery])
+            self._handle.ack_or_let_go(self._delivery)
             return
         try:
             # An interrupt or a cancellation is not the records' fault.

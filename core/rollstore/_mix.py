@@ -138,8 +138,8 @@ class _Mix(Reader):
         # Expert data often has just one end flag. The other is then false, not missing.
         for path in [(name,) for name in intake.END_FLAGS]:
             like = next((part._columns[path] for part in parts.values() if path in part._columns), None)
-            for part in parts.values() if like and like.kind != OBJECT else ():
-                if like and path not in part._columns:
+            for part in parts.values():
+                if like and like.kind != OBJECT and path not in part._columns:
                     flags = np.zeros((len(part), *like.values.shape[1:]), like.values.dtype)
                     part._columns[path] = Column(like.kind, flags)
         return Batch._join(list(parts.values()))

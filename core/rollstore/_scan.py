@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstore._arguments import whole_number
+from rollstore._engine.interface import Engine
 from rollstore._errors import ConfigError
 from rollstore._records.batch import Batch
 
@@ -38,10 +39,9 @@ class ScanPlan:
         if shuffle and offset and seed is None:
             raise ConfigError("resuming a shuffled scan needs the seed of the first one: pass seed=")
 
-    def batches(
-        self, ids: Callable[[], np.ndarray], fetch: Callable[[np.ndarray, bool], Batch]
-    ) -> Iterator[Batch]:
-        stored = ids()
+    def batches(self, engine: Callable[[], Engine]) -> Iterator[Batch]:
+        """It asks for the engine each time, since a fork brings a new one."""
+        stored = engine().ids()
         own, size = stored[self._rank :: self._world], self._batch_size
         # With drop_last every rank gets as many batches, or a collective step would hang.
         per_epoch = len(stored) // self._world // size * size if self._drop_last else len(own)
@@ -55,10 +55,10 @@ class ScanPlan:
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
             while len(left) and budget >= (size if self._drop_last else 1):
-                parts = [fetch(left[:size], self._shuffle)]
+                parts = [engine().fetch(left[:size], self._shuffle)]
                 left = left[size:]
                 while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
-                    parts.append(fetch(left[:lacking], self._shuffle))
+                    parts.append(engine().fetch(left[:lacking], self._shuffle))
                     left = left[lacking:]
                 batch = parts[0] if len(parts) == 1 else Batch._join(parts)
                 budget -= size

@@ -9,7 +9,7 @@ from rollstore._arguments import real_number, whole_number
 from rollstore._engine.unit import Load, Unit
 from rollstore._errors import RecordError
 from rollstore._records.batch import Batch
-from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, objects, stacked
+from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
 from rollstore._records.intake import END_FLAGS, flag
 from rollstore._records.values import MISSING
 from rollstore._state.entries import UnitName
@@ -19,6 +19,8 @@ from rollstore._state.selections import Filter, Selection, WindowSelection
 __all__ = ["Episodes", "Groups", "NStep", "Slices"]
 
 _FROM_LAST_STEP = ("next_obs", *END_FLAGS)
+# Under these names a window would silently run past its episode's end, or keep the first step's value.
+_ALIASES = {"terminated": ("done", "terminal"), "next_obs": ("next_state", "next_observation", "new_obs")}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ class NStep(Unit):
         taken = np.ones(steps.shape, bool)
         taken[1:] = steps[1:] != steps[:-1]
         first, last = load(rows, None), load(steps[-1], _FROM_LAST_STEP)
+        for wanted, aliases in _ALIASES.items():
+            if (found := [name for name in aliases if name in first]) and wanted not in last:
+                raise RecordError(f"NStep reads the field {wanted!r}, which these steps call {found[0]!r}")
         rewards = load(steps.reshape(-1), ("reward",)).get("reward")
         if not isinstance(rewards, np.ndarray) or rewards.dtype.kind in "SUMm":
             raise RecordError("NStep needs a numeric 'reward' of one shape in every step")
@@ -104,4 +109,4 @@ class Slices(Unit):
             folded.append(
                 MISSING if all(item is MISSING for item in items) else plain if array is None else array
             )
-        return column_of(folded) if folded else objects((), 0)
+        return column_of(folded)

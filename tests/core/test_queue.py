@@ -243,8 +243,8 @@ def test_stream_waits_for_min_writers_and_can_start_again(open_buffer):
     buffer.acquire(), buffer.release()
     with pytest.raises(EndOfStream):
         buffer.take(1)
-    buffer.acquire()
-    buffer.write({"n": 0})
+    buffer.acquire(), buffer.release()
+    buffer.write({"n": 0})  # the new stream waits for two writers again
     assert numbers(buffer.take(1)) == [0]
 
 

@@ -75,7 +75,11 @@ class LocalEngine:
         self._settle(leases, entries.Ack(list(leases)))
 
     def give_back(self, lease: Any, reason: Reason, delay: float) -> None:
-        self._settle([lease], entries.GiveBack(lease, reason, delay))
+        try:
+            self._settle([lease], entries.GiveBack(lease, reason, delay))
+        finally:
+            with self.replica.lock:
+                self.session.leases.discard(lease)  # if the entry did not land, the next heartbeat lets it go
 
     def change_writers(self, change: int) -> int:
         session = self.session

@@ -6,6 +6,8 @@ import numpy as np
 
 from rollstore._backend import Backend
 from rollstore._engine.replica import Replica
+from rollstore._engine.signals import undisturbed
+from rollstore._errors import CorruptionError
 from rollstore._records.batch import Batch
 from rollstore._state.entries import Header
 from rollstore._state.state import Outcome, Refusal, Ticket
@@ -18,19 +20,28 @@ class PrivateReplica(Replica):
     def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
         super().__init__(backend, clock)
         self._arriving: Batch | None = None
+        self._half_changed = False
         self._parked: dict[Ticket, Batch] = {}
 
     def sync(self) -> None:
-        pass
+        if self._half_changed:
+            raise CorruptionError(
+                f"{self.backend.name!r} was interrupted in the middle of a change, and being in memory it "
+                "cannot be rebuilt"
+            )
 
     def commit(self, header: Header, batch: Batch | None = None) -> Outcome:
-        self._arriving = batch
+        self.sync()
+        return undisturbed(self._commit, header, batch)
+
+    def _commit(self, header: Header, batch: Batch | None) -> Outcome:
+        self._arriving, self._half_changed = batch, True
         outcome = self._apply(header)
-        self._arriving = None
         if batch is not None and outcome == Refusal.PARKED:
             self._parked[Ticket(header.handle, header.number)] = batch._copy()
         elif len(self._parked) > len(self.state.parked):
             self._parked = {ticket: self._parked[ticket] for ticket in self.state.parked}
+        self._arriving, self._half_changed = None, False
         self.changes.notify()
         return outcome
 

@@ -223,7 +223,7 @@ class Reading:
         if records.version.values is not None:
             meta["versions"] = shown_versions(records.version[rows])
         if records.episodes.number.values is not None:
-            meta["episodes"] = records.episodes.number[rows]
+            meta["episodes"], meta["origins"] = records.episodes.number[rows], self._replica.origin
         if records.groups.in_use:
             groups = records.groups.of(rows)
             meta["groups"] = np.array([group and group.key for group in groups], object)

@@ -1,5 +1,6 @@
 """This process's copy of a buffer: the state, the payloads and whoever waits for them."""
 
+import secrets
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
@@ -28,6 +29,7 @@ class Replica(Observer, ABC):
 
     def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
         self.backend = backend
+        self.origin = secrets.randbits(32)
         self.lock = threading.RLock()
         self.state = State()
         self.state.observer = self

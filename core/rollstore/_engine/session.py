@@ -10,7 +10,7 @@ from rollstore._engine.waiting import Patience, UntilChange, logger
 from rollstore._errors import RollstoreError
 from rollstore._records.batch import Batch
 from rollstore._state import entries
-from rollstore._state.state import Handle, Outcome
+from rollstore._state.state import Handle, Outcome, Refusal
 
 
 class Session:
@@ -63,11 +63,15 @@ class Session:
         header = self.header(entry)
         try:
             outcome = self.replica.commit(header, batch)
+            if outcome == Refusal.PARKED:  # before the next header, which says what this handle waits for
+                self.parked.add(header.number)
+                self.keep_alive()
+            self.replica.tidy(self.header)
         except BaseException:
+            self.parked.discard(header.number)
             self._in_doubt = True
             self.keep_alive()
             raise
-        self.replica.tidy(self.header)
         return header.number, outcome
 
     def run_timers(self) -> None:

@@ -1,6 +1,7 @@
 """Says why a read cannot be served."""
 
 from rollstore._engine.interface import Read
+from rollstore._engine.own_strategy import OwnStrategy
 from rollstore._errors import ConfigError, EndOfStream, RollstoreError, WriterLostError
 from rollstore._state.records import DELAYED, LEASED
 from rollstore._state.state import State
@@ -17,7 +18,7 @@ def end_of_stream(state: State, name: str) -> RollstoreError:
 def refuse_hopeless(state: State, name: str, read: Read, leasing: bool) -> None:
     settings = state.settings
     most = min(settings.capacity or read.n, (read.unit._noun == "groups" and settings.max_groups) or read.n)
-    draws_repeats = not leasing and (read.strategy._random or hasattr(read.strategy, "strategy"))
+    draws_repeats = not leasing and (read.strategy._random or isinstance(read.strategy, OwnStrategy))
     if read.n > most and not read.partial and not draws_repeats:
         raise ConfigError(
             f"{name!r} holds at most {most} {read.unit._noun}, so it can never give {read.n} at once"
@@ -38,6 +39,8 @@ def describe_shortfall(state: State, name: str, read: Read, count: int, waited: 
         notes.append(f"{len(records.groups.open)} more are incomplete")
     if noun not in ("records", "groups") and records.count and records.episodes.number.values is None:
         notes.append("no record was written with episode=")
+    elif noun == "episodes" and records.count:
+        notes.append("an episode counts only if it has ended and lost no step")
     if leasing and (subscription := records.subscriptions.get(read.subscription)):
         counts = {"leased": subscription.counts[LEASED], "delayed": subscription.counts[DELAYED]}
         notes += [f"{number} records are {what}" for what, number in counts.items() if number]

@@ -56,6 +56,11 @@ def _opened(path: str, mode: str) -> Iterator[IO[bytes]]:
 
     try:
         system, name = fsspec.core.url_to_fs(path)
+    except (ValueError, ImportError) as error:
+        raise ConfigError(f"snapshot {redact(path)}: {redact(str(error))}") from None
+    try:
+        if system.isdir(name):
+            raise ConfigError(f"snapshot {redact(path)} is a folder: name a file")
         if mode == "rb":
             with system.open(name, mode) as file:
                 yield file
@@ -181,7 +186,7 @@ class _Snapshot:
 def _detach(state: State) -> None:
     """Forget the handles and the storage that the state came from."""
     state.chunks = Chunks()
-    stream = msgspec.structs.replace(state.stream, writers=0)
+    stream = msgspec.structs.replace(state.stream, writers=0, acquisitions=0)
     state.stream.acquisitions = -1  # so that leaving writers do not end the stream
     for number in list(state.handles):
         handles.leave(state, Ticket(number, 0), entries.Leave())
@@ -218,8 +223,6 @@ def restore(session: Session, reading: Reading, path: str) -> None:
 def _upload(session: Session, replica: LoggedReplica, snapshot: _Snapshot) -> bool:
     """The buffer comes into being with the last entry, so a restore that fails can be run again."""
     state = snapshot.state
-    if leftovers := list(replica.state.uploads):
-        replica.storage.call(replica.backend.drop, leftovers)
     for rows, batch in snapshot.parts():
         ids, sizes = state.records.table.ids[rows], state.records.size[rows]
         runs = np.split(sizes, np.flatnonzero(np.diff(ids) != 1) + 1)  # a chunk holds consecutive ids
@@ -228,10 +231,15 @@ def _upload(session: Session, replica: LoggedReplica, snapshot: _Snapshot) -> bo
         state.chunks.add(header.handle, header.number, ids[np.cumsum(lengths) - lengths].tolist(), lengths)
         if replica.append(header, [Chunk(part) for part in split(batch, lengths)]) != 0:
             return False
-    if replica.append(session.header(entries.Upload(0)), []) != 0:
-        return False
     # Delays are named by positions of the old log, which must not meet those of the new one.
     state.delays = {-place: held for place, held in enumerate(state.delays.values(), 1)}
-    state.position = replica.state.position
-    entry, pieces = checkpoint_of(state, restores=True)
-    return replica.append(session.header(entry), pieces) == 0
+    replica.append(session.header(entries.Upload(0)), [])
+    while not replica.state.revision:  # the checkpoint is void if any entry comes between
+        own = f"{session.handle:016x}-"
+        leftovers = [key for key in replica.state.uploads if not key.startswith(own)]
+        state.position = replica.state.position
+        entry, pieces = checkpoint_of(state, restores=True)
+        if replica.append(session.header(entry), pieces) == 0:
+            replica.storage.call(replica.backend.drop, leftovers)  # of restores that failed or lost
+            return True
+    return False

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollstore._engine.session import Session
+from rollstore._engine.signals import undisturbed
 from rollstore._engine.writing import write_entry
 from rollstore._records import intake
 from rollstore._records.batch import Batch
@@ -100,8 +101,8 @@ class Staging:
                 self._versions[place] = version
             if episode is not None:
                 self._episodes[place] = episode
-            self._count += count
             replica.flush_stage = self._flush
+            self._count += count
             replica.changes.notify()
             return np.arange(self._first_id + place, self._first_id + self._count)
 
@@ -139,6 +140,9 @@ class Staging:
         return _Stage(batch, sizes, record) if sizes[0] * _LEAST_RECORDS <= _STAGE_BYTES else None
 
     def _flush(self) -> None:
+        undisturbed(self._store)
+
+    def _store(self) -> None:
         stage, count = self._stage, self._count
         self._replica.flush_stage, self._count, self._room = None, 0, 0
         if stage is None or not count:

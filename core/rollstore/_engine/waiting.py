@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollstore._engine.interface import Steps, T
+from rollstore._errors import RollstoreError
 
 logger = logging.getLogger("rollstore")
 _FIRST_REPORT = 30.0
@@ -116,7 +117,8 @@ async def call(
     if cancellation is None:
         return future.result()
     if future.exception() is None and undo is not None:
-        await call(True, undo, future.result())
+        with contextlib.suppress(RollstoreError):  # must not replace the cancellation
+            await call(True, undo, future.result())
     raise cancellation
 
 
@@ -138,5 +140,6 @@ async def run_async(steps: Steps[T], in_thread: bool, undo: Callable[[T], Any] |
                 return value  # type: ignore[no-any-return]
             await value.wait()
     except asyncio.CancelledError:
-        await call(in_thread, steps.close)
+        with contextlib.suppress(RollstoreError):
+            await call(in_thread, steps.close)
         raise

@@ -52,9 +52,6 @@ class Writing:
                 session.run_timers()
                 session.regain_places()
                 number, outcome = session.commit(entry, batch)
-                if outcome == Refusal.PARKED:
-                    session.parked.add(number)
-                    session.keep_alive()
             if outcome == Refusal.PARKED:
                 patience = patience or Patience(timeout)
                 outcome = yield from self._wait_for_room(number, entry, patience)

@@ -30,6 +30,7 @@ _METADATA: dict[str, tuple[Any, Any]] = {
     "groups": (object, None),
     "group_sizes": (np.int64, 0),
     "episodes": (np.int64, -1),
+    "origins": (np.int64, 0),  # tells apart the episode numbers of different buffers
     "uses": (np.int64, 0),
     "probabilities": (np.float64, np.nan),
     "weights": (np.float64, 1.0),

@@ -15,15 +15,31 @@ _KEPT_METADATA = ("priorities", "versions", "groups", "group_sizes", "episodes")
 
 
 def ready_to_write(data: Batch) -> Batch:
-    """A new batch with the metadata that a write keeps, which the caller may change."""
-    batch = Batch._of(data._columns, data._length)
-    if data._meta:
-        batch._meta = {name: data._metadata(name).copy() for name in _KEPT_METADATA if name in data._meta}
-        if "episodes" in data._meta and data.episodes.dtype != object:
-            # As bytes, another buffer's episode numbers cannot meet the caller's own int and str keys.
-            numbers = [None if number < 0 else b"%d" % number for number in data.episodes.tolist()]
-            batch._meta["episodes"] = np.array(numbers, object)
+    """A new batch with the metadata that a write keeps. It is checked, since callers can edit the arrays."""
+    batch, count = Batch._of(data._columns, data._length), data._length
+    meta = batch._meta = {name: data._metadata(name).copy() for name in _KEPT_METADATA if name in data._meta}
+    if "priorities" in meta:
+        finite_priorities(np.where(np.isnan(meta["priorities"]), 0, meta["priorities"]), count)
+    if "versions" in meta:
+        _whole_numbers("version", meta["versions"], count, absent=-1)
+    if "groups" in meta:
+        meta["groups"] = _keys("group", meta["groups"], count)
+    if "group_sizes" in meta:
+        meta["group_sizes"] = np.maximum(meta["group_sizes"], 0)
+    if "episodes" in meta and meta["episodes"].dtype != object:
+        meta["episodes"] = _episode_keys(data)
     return batch
+
+
+def _episode_keys(read: Batch) -> np.ndarray:
+    """As bytes, the episodes of a batch that was read cannot meet the caller's own int and str keys."""
+    order = np.argsort(read.episodes, kind="stable")
+    episodes, ids = read.episodes[order], read.ids[order]
+    shuffled = ((np.diff(episodes) == 0) & (np.diff(ids) <= 0) & (episodes[1:] >= 0)).any()
+    if read._offsets is None and (shuffled or not np.isnan(read.probabilities).all()):
+        return np.full(len(read), None)  # linking these would invent an order of steps
+    pairs = zip(read._metadata("origins").tolist(), read.episodes.tolist(), strict=True)
+    return np.array([None if number < 0 else b"%x-%d" % (origin, number) for origin, number in pairs], object)
 
 
 def to_batch(data: Any, limits: Limits) -> Batch:

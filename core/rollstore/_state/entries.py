@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from rollstore._errors import CorruptionError
+from rollstore._errors import CorruptionError, RecordError
 from rollstore._records import frames
 from rollstore._records.codec import MOST_RECORDS
 from rollstore._records.dtypes import dtype_name, named_dtype
@@ -21,7 +21,7 @@ _Pieces = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct, array_like=True):
+class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     pass
 
 
@@ -215,7 +215,13 @@ def _check(entry: Entry) -> None:
 
 
 def encode_header(header: Header) -> bytes:
-    return frames.seal([pack(header)])
+    body = pack(header)
+    if isinstance(header.entry, Write | Configure):
+        try:  # once stored, an entry that cannot be read would shut everyone out
+            _check(_unpack_header(body).entry)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise RecordError(f"this cannot be stored: {error}. Nothing was written.") from None
+    return frames.seal([body])
 
 
 def decode_header(data: bytes, position: int) -> Header:

@@ -10,6 +10,7 @@ from rollstore._state.indexes import PRESENCE, Indexes
 from rollstore._state.table import GONE, NO_ROWS, Rows, Table
 
 NO_EPISODE = -1
+MOST_OPEN = 65_536
 # In place of the id of the following step.
 _NOT_YET, _ENDS_HERE = -1, -2
 
@@ -39,6 +40,8 @@ class Episodes:
                 running[key] = (number, step)
             numbers.append(number)
             previous.append(last)
+        while len(running) > MOST_OPEN:  # keys that were given up must not pile up
+            del running[next(iter(running))]
         self.number.array()[rows] = numbers
         self._previous.array()[rows] = previous
         following = self._following.array()

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from rollstore._state.entries import Key
+from rollstore._state.episodes import MOST_OPEN
 from rollstore._state.indexes import PRESENCE, Indexes
 from rollstore._state.table import NO_ROWS, Rows, Table
 
@@ -75,6 +76,9 @@ class Groups:
         self.next_number += 1
         self.by_number[number] = Group(key, size, size, NO_ROWS)
         if shared:
+            oldest = next(iter(self.open.values())) if len(self.open) >= MOST_OPEN else None
+            if oldest is not None and not len(self.by_number[oldest].ids):
+                self.close(oldest)  # groups whose members have all left must not pile up
             self.open[key] = number
         return number
 

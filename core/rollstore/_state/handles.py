@@ -25,12 +25,14 @@ def register(state: State, number: int) -> Handle:
 
 
 def set_writers(state: State, ticket: Ticket, entry: entries.SetWriters) -> Outcome:
+    if entry.count and state.stream.status == "ended":
+        state.stream.acquisitions = 0  # a new stream waits for min_writers again
     state.stream.acquisitions += max(entry.count - state.handles[ticket.handle].writers, 0)
     _set_places(state, ticket, entry.count, "ended")
     return state.stream.writers
 
 
-def _set_places(state: State, ticket: Ticket, count: int, ending: Literal["ended", "lost"]) -> None:
+def _set_places(state: State, ticket: Ticket, count: int, ending: Literal["open", "ended", "lost"]) -> None:
     stream, handle = state.stream, state.handles[ticket.handle]
     change, handle.writers = count - handle.writers, count
     stream.writers += change
@@ -59,7 +61,7 @@ def _let_go(
 
 def heartbeat(state: State, ticket: Ticket, entry: entries.Heartbeat) -> Outcome:
     _let_go(state, ticket, "unseen", set(entry.leases), entry.writes)
-    _set_places(state, ticket, entry.writers, "ended")
+    _set_places(state, ticket, entry.writers, "open")  # it only corrects the count, and ends nothing
     return 0
 
 

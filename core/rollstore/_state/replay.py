@@ -36,7 +36,7 @@ def _configure(state: State, ticket: Ticket, entry: entries.Configure) -> Outcom
         return Refusal.VOID
     old, new, records = state.settings, entry.settings, state.records
     state.revision += 1
-    state.settings = new
+    state.settings, state.leases_single_records = new, False
     state.chunks.freed += state.uploads  # of a restore that did not finish
     state.uploads = []
     for holdings in (state.delays, *(handle.leases for handle in state.handles.values())):

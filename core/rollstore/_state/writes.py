@@ -6,7 +6,7 @@ import numpy as np
 
 from rollstore._state import room
 from rollstore._state.entries import Withdraw, Write, chunk_keys
-from rollstore._state.records import DONE, NO_VERSION, READY
+from rollstore._state.records import ASIDE, DONE, NO_VERSION, READY
 from rollstore._state.state import Outcome, Refusal, State, Ticket
 from rollstore._state.table import listed
 
@@ -34,12 +34,14 @@ def refuse_parked(state: State, ticket: Ticket, reason: Refusal) -> None:
 
 
 def admit_parked(state: State) -> None:
-    while state.parked:
-        ticket, entry = next(iter(state.parked.items()))
-        outcome = _try(state, ticket, entry, first_in_line=True)
-        if outcome is Refusal.PARKED:
-            return
-        _finish_parked(state, ticket, outcome)
+    first_in_line = True
+    for ticket, entry in list(state.parked.items()):
+        if first_in_line or entry.group_sizes:
+            outcome = _try(state, ticket, entry, first_in_line)
+            if outcome is Refusal.PARKED:
+                first_in_line = False
+            else:
+                _finish_parked(state, ticket, outcome)
 
 
 def _finish_parked(state: State, ticket: Ticket, outcome: Outcome) -> None:
@@ -69,7 +71,8 @@ def _try(state: State, ticket: Ticket, entry: Write, first_in_line: bool) -> Out
     largest_group = max(entry.group_sizes or [0])
     if room.excess(state.settings, room.Load(max(load.records, largest_group), load.bytes, load.groups)):
         return _discard(state, ticket, entry, Refusal.TOO_LARGE)
-    if not first_in_line or not state.ratio_allows_write():
+    # Members of groups that have started may pass the line, which may be waiting for just those groups.
+    if (not first_in_line and load.groups) or not state.ratio_allows_write():
         return Refusal.PARKED
     priorities = _priorities(state, entry)
     if room.make_room(state, load, ticket.handle):
@@ -133,6 +136,11 @@ def _share_fate(state: State, numbers: list[int], writer: int) -> None:
     records = state.records
     room.evict_late_members(state, numbers, writer)
     for group in filter(None, map(records.groups.by_number.get, numbers)):
+        if state.settings.required_fields:  # or the other members would take up room and never be read
+            members = records.table.find(group.ids)
+            if records.with_status(members, ASIDE).any():
+                records.set_aside(members)
+                state.settle(members)
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
             late = subscription.having(records.table.find(group.ids), READY)
             records.mark(subscription, late, READY, DONE)

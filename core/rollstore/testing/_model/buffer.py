@@ -296,7 +296,7 @@ class Model:
 
     def acquire(self, client: Client) -> int:
         client.acquired += 1
-        self.acquisitions += 1
+        self.acquisitions = 1 if self.stream == "ended" else self.acquisitions + 1
         self.hear_from(client)
         return self.writers
 
@@ -340,6 +340,7 @@ class Model:
             self.admit()
 
     def restore(self, saved_by: Client) -> Client:
+        self.acquisitions = 0
         for client in self.clients:
             self._take_back(client, failed=False)
         self.clients = [Client(samples=saved_by.samples)]

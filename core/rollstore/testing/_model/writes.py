@@ -106,7 +106,7 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
     load = Load(len(write.data), sum(map(size_of, write.data)), _new_groups(model, write))
     if not _fits(model, [], load._replace(capacity=max(len(write.data), write.group_size or 0))):
         raise FullError
-    if not first_in_line or readers_are_behind(model):
+    if (not first_in_line and load.max_groups) or readers_are_behind(model):
         return None
     largest = max((record.priority for record in model.visible), default=1.0)
     if not _make_room(model, load):
@@ -122,16 +122,16 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
 
 
 def admit(model: Model) -> None:
-    """Give the waiting writes their turns, in order."""
-    while model.waiting:
-        first = model.waiting[0]
-        try:
-            first.outcome = _try(model, first, first_in_line=True)
-        except RollstoreError as error:
-            first.outcome = error
-        if first.outcome is None:
-            return
-        del model.waiting[0]
+    """Give the waiting writes their turns, in order. Those for groups that have started may pass."""
+    for waiting in list(model.waiting):
+        is_first = waiting is model.waiting[0]
+        if is_first or waiting.write.group_size:
+            try:
+                waiting.outcome = _try(model, waiting, is_first)
+            except RollstoreError as error:
+                waiting.outcome = error
+            if waiting.outcome is not None:
+                model.waiting.remove(waiting)
 
 
 def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
@@ -185,11 +185,14 @@ def _store(model: Model, waiting: Waiting, priorities: list[float]) -> list[Reco
 
 
 def _share_fate(model: Model, records: list[Record]) -> None:
-    """Members that come after their group was evicted or found stale go the same way."""
+    """Members that come after their group was evicted, set aside or found stale go the same way."""
     for group in {record.group for record in records if record.group}:
         if group.evicted:
             model.totals["evicted"] += len(model.members(group))
             model.remove(model.members(group))
+        if model.settings["required_fields"] and any(r.anywhere("set_aside") for r in model.members(group)):
+            for record in model.members(group):
+                model.set_aside(record)
         for record in model.members(group):
             for name in group.stale_for:
                 if record.status.get(name) == "ready":

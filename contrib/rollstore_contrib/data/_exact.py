@@ -5,12 +5,12 @@ would not give the original back.
 """
 
 import base64
+import importlib
 import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from rollstore import Batch
@@ -125,7 +125,7 @@ def _array(value: Any, kind: str) -> Any:
         raise ValueError(f"unknown type {kind!r}")
     name, shape = match.groups()
     narrow = re.fullmatch(r"bfloat16|float[468]_\w+|u?int[124]", name)
-    dtype = np.dtype(getattr(ml_dtypes, name) if narrow else name)
+    dtype = np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if narrow else name)
     if (dtype.kind in "OVT" and not narrow) or dtype.itemsize > 1 << 20:
         raise ValueError(f"unknown type {kind!r}")
     if dtype.kind == "c":

@@ -29,6 +29,7 @@ _ONE_PROCESS = (
 _CONFIG = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
 # DuckDB frees deleted rows only by whole row groups, and only in tables without keys.
 _ROW_GROUP_SIZE = 2048
+_DAMAGE = ("corrupt", "could not read enough bytes")
 _chunks = table(
     "chunks",
     value_column("buffer", sa.BigInteger),
@@ -136,7 +137,7 @@ class DuckDBBackend(_sql.SqlBackend):
                 yield self._file.connect(writable)
             except BaseException as error:
                 self._file.disconnect()  # ends the transaction, and a fatal error disables the connection
-                if isinstance(error, duckdb.Error) and "corrupt" in str(error).lower():
+                if isinstance(error, duckdb.Error) and any(sign in str(error).lower() for sign in _DAMAGE):
                     raise CorruptionError(f"{self._file.path} is damaged: {error}") from error
                 raise
 

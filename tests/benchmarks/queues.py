@@ -180,7 +180,8 @@ def _trinity(folder, batches):
 
     def record(e):
         arrays = {"tokens": e.tokens, "logprobs": e.logprobs, "mask": e.action_mask}
-        return arrays | {"reward": e.reward, "text": e.response_text, "info": e.info}
+        info = {name: e.info[name] for name in ("task", "source")}  # it adds entries of its own
+        return arrays | {"reward": e.reward, "text": e.response_text, "info": info}
 
     async def measure():
         path = f"sqlite:///{folder}/run-{next(_names)}.db"

@@ -22,14 +22,14 @@ from tests.support.ray_cluster import keep_on_loopback
 
 # Smaller where a new process takes long to open the buffer, so that all end at about the same time.
 _SHARES = {
-    "sqlite": 20,
-    "jsonl": 20,
-    "redis": 20,
-    "postgresql": 17,
+    "sqlite": 19,
+    "jsonl": 19,
+    "redis": 22,
+    "postgresql": 18,
     "mysql": 14,
-    "duckdb": 5,
-    "jsonl-s3": 4,
-    "duckdb-ray": 3,
+    "duckdb": 4,
+    "jsonl-s3": 3,
+    "duckdb-ray": 2,
 }
 
 

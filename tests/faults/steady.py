@@ -24,7 +24,7 @@ from tests.faults.crew import processes
 from tests.support.ray_cluster import keep_on_loopback
 
 RECORDS, RECORD_BYTES = 8, 2000
-_ROUNDS_PER_SECOND = {"jsonl-s3": 3, "duckdb": 6, "duckdb-ray": 6}
+_ROUNDS_PER_SECOND = {"jsonl-s3": 2, "duckdb": 6, "duckdb-ray": 6}
 _MB = 1e6
 
 

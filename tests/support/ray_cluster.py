@@ -25,6 +25,7 @@ def keep_on_loopback():
     if "ray" in sys.modules and any(os.environ.get(name) != value for name, value in _READ_AT_IMPORT.items()):
         raise RuntimeError("Ray was imported before keep_on_loopback(), so a cluster would leave loopback")
     os.environ.update(_READ_AT_IMPORT, AWS_EC2_METADATA_DISABLED="true")
+    os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, actors starve beside other tests
     # One token for the process and its children, since Ray remembers the first that it sees.
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

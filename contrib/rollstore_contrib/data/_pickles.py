@@ -11,7 +11,6 @@ import pickletools
 from collections.abc import Callable
 from typing import IO, Any
 
-import ml_dtypes
 import numpy as np
 
 from rollstore_contrib.data._limits import Limits
@@ -27,7 +26,7 @@ _STORAGES = {
     "Float": "<f4",
     "Double": "<f8",
     "Half": "<f2",
-    "BFloat16": ml_dtypes.bfloat16,
+    "BFloat16": "bfloat16",
     "Bool": "?",
     "Long": "<i8",
     "Int": "<i4",
@@ -180,6 +179,8 @@ def _storage(builder: _Builder, _: Any, data: bytes) -> np.ndarray:
     if magic != _TORCH_MAGIC or not system["little_endian"]:
         raise ValueError("a tensor's storage is not in the form that torch writes")
     count = int.from_bytes(file.read(8), "little")
+    import ml_dtypes  # noqa: F401 (teaches NumPy "bfloat16"; too slow for every start of the command)
+
     dtype = _STORAGES[reference[1].removeprefix("torch.").removesuffix("Storage")]
     return array_of(file.read(), np.dtype(dtype), [count])
 

@@ -7,8 +7,7 @@ from tests.support.ray_cluster import ray_cluster
 pytestmark = pytest.mark.xdist_group("ray")
 
 
-def test_a_ray_data_set_and_its_parquet_files_keep_order_and_tensors(imported, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # or workers starve on a loaded machine
+def test_a_ray_data_set_and_its_parquet_files_keep_order_and_tensors(imported, tmp_path):
     data = pytest.importorskip("ray.data")
     images = np.arange(30, dtype=np.uint8).reshape(5, 2, 3)
     rows = [

@@ -7,11 +7,9 @@ keep_on_loopback()
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_worker_niceness", "0")  # at Ray's default, workers starve on a loaded machine
-        # RLlib's offline pipeline reserves CPUs for its actors, however few the machine has.
-        with ray_cluster(num_cpus=4) as started:
-            yield started
+    # RLlib's offline pipeline reserves CPUs for its actors, however few the machine has.
+    with ray_cluster(num_cpus=4) as started:
+        yield started
 
 
 @pytest.fixture

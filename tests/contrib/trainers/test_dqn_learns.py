@@ -39,7 +39,8 @@ def sb3_steps_to_goal(on_rollstore, seed):
     return model.num_timesteps
 
 
-def rllib_steps_to_goal(on_rollstore, seed):
+def rllib_steps_to_goal(on_rollstore, seed, n_step=1):
+    """Only with `n_step=1` do both buffers draw from the same samples."""
     from ray.rllib.algorithms.dqn import DQNConfig
 
     replay = {"capacity": 10_000, "alpha": 0.6, "beta": 0.4}
@@ -54,7 +55,7 @@ def rllib_steps_to_goal(on_rollstore, seed):
         )
         .training(
             lr=2e-3,
-            n_step=5,
+            n_step=n_step,
             train_batch_size_per_learner=64,
             target_network_update_freq=200,
             num_steps_sampled_before_learning_starts=500,
@@ -88,7 +89,7 @@ def test_stable_baselines3_learns_about_as_fast_as_on_its_own_buffer():
 @pytest.mark.usefixtures("torch", "cluster")
 def test_rllib_learns():
     pytest.importorskip("rollstore_contrib.trainers.rllib")
-    assert rllib_steps_to_goal(on_rollstore=True, seed=0) < MOST_STEPS
+    assert rllib_steps_to_goal(on_rollstore=True, seed=0, n_step=5) < MOST_STEPS
 
 
 if __name__ == "__main__":

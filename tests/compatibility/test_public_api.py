@@ -1,0 +1,99 @@
+"""Pins what users may rely on. Lines may be added to public_api.txt; a released one is never changed.
+
+`python -m tests.compatibility.test_public_api` prints the present list.
+"""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from rollstore._cli import build_app
+
+ROOT = Path(__file__).resolve().parents[2]
+PINNED = Path(__file__).with_name("public_api.txt")
+NEED_TORCH = (
+    "rollstore_contrib.trainers.torch",
+    "rollstore_contrib.trainers.rllib",
+    "rollstore_contrib.trainers.sb3",
+)
+
+
+def public_modules():
+    for file in sorted(ROOT.glob("*/rollstore*/**/*.py")):
+        top, *parts = file.relative_to(ROOT).with_suffix("").parts
+        parts = parts[:-1] if parts[-1] == "__init__" else parts
+        if top in ("core", "backends", "contrib") and not any(part.startswith("_") for part in parts):
+            yield ".".join(parts)
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    text = str(found.replace(parameters=parameters, return_annotation=found.empty))
+    return re.sub(r"<function (\S+) at \w+>", r"\1", text)
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield name + (signature(thing) if inspect.isfunction(thing) else "")
+        return
+    own = [base for base in thing.__mro__ if base.__module__.startswith("rollstore")]
+    takes_arguments = any(inspect.isfunction(vars(base).get("__init__")) for base in own)
+    made_by_users = (
+        takes_arguments
+        and "handle" not in signature(thing.__init__)
+        and "*args" not in signature(thing.__init__)
+    )
+    yield name + (signature(thing.__init__) if made_by_users else "")
+    if issubclass(thing, Exception):
+        yield from (f"{name} is a {base.__name__}" for base in thing.__bases__)
+    for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
+        value = getattr(thing, member)
+        yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+
+
+def lines_of(modules):
+    for module in map(importlib.import_module, modules):
+        for name in getattr(module, "__all__", ()):
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def command_lines():
+    for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
+        yield f"$ rollstore {name}"
+        yield from (
+            f"$ rollstore {name} {flag}" for p in command.params for flag in p.opts + p.secondary_opts
+        )
+
+
+def test_public_names_signatures_and_flags_are_as_pinned():
+    present = {*lines_of(name for name in public_modules() if name not in NEED_TORCH), *command_lines()}
+    assert present == {line for line in PINNED.read_text().splitlines() if not line.startswith(NEED_TORCH)}
+
+
+@pytest.mark.torch
+def test_public_names_of_the_trainers_are_as_pinned():
+    assert set(lines_of(NEED_TORCH)) == {
+        line for line in PINNED.read_text().splitlines() if line.startswith(NEED_TORCH)
+    }
+
+
+@pytest.mark.parametrize("folder", ["backends", "contrib"])
+def test_plugins_import_only_public_names_of_the_core(folder):
+    imported = set()
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                imported |= {prefix + alias.name for alias in node.names}
+    from_core = {name for name in imported if name.startswith("rollstore.")}
+    assert from_core and not [name for name in from_core if "._" in name]
+
+
+if __name__ == "__main__":
+    print(*lines_of(public_modules()), *command_lines(), sep="\n")

@@ -66,7 +66,7 @@ def compare_costs(work, beside, unit, larger, smaller, target, rounds):
 
 
 def per_call(action, calls, check=None, finish=None):
-    """A contender that gives microseconds for each call. `finish` completes any deferred work on the clock."""
+    """A contender that gives microseconds for each call. `finish` completes deferred work on the clock."""
 
     def run():
         start = time.perf_counter()

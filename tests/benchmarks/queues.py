@@ -50,7 +50,8 @@ class TableQueue:
         self._db.execute("INSERT INTO queue (data) VALUES (?)", [pickle.dumps(data, 5)])
 
     def lease(self):
-        claim = "UPDATE queue SET leased = 1 WHERE id = (SELECT min(id) FROM queue WHERE leased = 0) RETURNING id, data"
+        oldest = "SELECT min(id) FROM queue WHERE leased = 0"
+        claim = f"UPDATE queue SET leased = 1 WHERE id = ({oldest}) RETURNING id, data"
         while not (rows := self._db.execute(claim).fetchall()):
             time.sleep(0.002)
         data = pickle.loads(rows[0][1])

@@ -39,8 +39,9 @@ def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
     return (
-        f"Measured on {os.cpu_count()} cores ({model[1] if model else platform.machine()}), {platform.system()}, "
-        f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, {versions}."
+        f"Measured on {os.cpu_count()} cores ({model[1] if model else platform.machine()}), "
+        f"{platform.system()}, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}, "
+        f"{versions}."
     )
 
 

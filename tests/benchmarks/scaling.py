@@ -16,7 +16,7 @@ _STRATEGIES = ["fifo", "lifo", "uniform", "prioritized", "highest_priority", "le
 
 
 class _Stream:
-    """A full buffer in which each measured batch follows a write, so that keeping indexes fresh is counted."""
+    """A full buffer in which each measured batch follows a write, so that index upkeep is counted."""
 
     def __init__(self, capacity, linked_by):
         self.buffer = rollstore.open(capacity=capacity, on_full="evict", seed=0)

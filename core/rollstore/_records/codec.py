@@ -99,7 +99,7 @@ def _column(path: tuple[str, ...], kind: int, values: Any, length: int) -> Colum
     expected = list if kind == OBJECT else np.ndarray
     if not path or not 0 <= kind <= OBJECT or type(values) is not expected or len(values) != length:
         raise ValueError(f"column {path!r} is malformed")
-    if kind == PYTHON and values.ndim != 1:
+    if kind == PYTHON and np.ndim(values) != 1:
         raise ValueError(f"column {path!r} is malformed")
     return objects(values, length) if kind == OBJECT else Column(kind, np.asarray(values))
 

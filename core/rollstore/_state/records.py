@@ -61,7 +61,8 @@ class Subscription:
         span = 2 * most
         while most:
             window = slice(start, min(start + span, table.end))
-            rows = (table.alive[window] & (self.status[window] == READY)).nonzero()[0][:most] + start
+            ready = table.alive[window] & (self.status[window] == READY)
+            rows: np.ndarray = ready.nonzero()[0][:most] + start
             if len(rows) == most:
                 self._cursor = (table.generation, int(rows[0]))
                 return rows

@@ -19,7 +19,7 @@ def check_state(state: State) -> None:
     require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")
     require(np.isfinite(records.priority[rows]).all(), "priorities")
     counted = rows[places != SHELVED]
-    found = (len(counted), records.size.total(counted), np.count_nonzero(places == CONSUMED))
+    found = (len(counted), records.size.total(counted), int(np.count_nonzero(places == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
     _check_deliveries(state, rows)

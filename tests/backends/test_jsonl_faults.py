@@ -169,7 +169,7 @@ def test_a_held_lock_stops_writers_for_a_bounded_time_and_readers_not_at_all(fil
     with open(f"{file}.rollstore/first/pending") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert backend.headers(1, 9) == [(1, b"one")]
-        with pytest.raises(BackendError, match=r"locked for 0\.05 s"):
+        with pytest.raises(BackendError, match=r"locked by another process for 0\.05 s"):
             backend.append(b"two", {})
 
 

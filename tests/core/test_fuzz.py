@@ -66,7 +66,7 @@ def test_the_guard_notices(code, complaint):
 )
 def test_an_entry_that_replay_cannot_apply_is_refused(entry):
     with pytest.raises(CorruptionError, match="log entry 5 is malformed"):
-        entries.decode_header(entries.encode_header(entries.Header(1, 1, 1, entry)), 5)
+        entries.decode_header(frames.seal([entries.pack(entries.Header(1, 1, 1, entry))]), 5)
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,9 @@ class LoggedReplica(Replica):
     def close(self) -> None:
         self._closed = True
         self._someone_waits.set()
-        if follower := self._follower:
+        with self._follower_lock:  # or it might not have started yet
+            follower = self._follower
+        if follower:
             follower.join()
         with self.lock:
             try:

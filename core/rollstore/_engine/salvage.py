@@ -30,11 +30,13 @@ _NO_LIMITS = Limits(record_bytes=2**62, fields=2**31)
 def salvage(reader: Reader, history: History, path: str) -> tuple[int, int]:
     """Returns how many records the snapshot holds, and how many of them have lost their metadata."""
     state, bare = history.state, range(0)
+    if not state.revision:  # not even the settings are known
+        state.revision = 1
+        state.records.subscribe(state.settings.subscriptions)
     if not history.whole:
         bare = _add_later_writes(reader, history)
     for _, _, ids in list(damaged_chunks(reader, state)):
         state.records.remove(state.records.table.find(ids))
-    state.revision = state.revision or 1
     session = Session(_Frozen(reader, state), heartbeats=False)
     snapshots.save(session, Reading(session, None), path)
     return state.records.table.count, len(state.records.table.find_living(np.array(bare, np.int64)))

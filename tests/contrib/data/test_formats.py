@@ -231,6 +231,7 @@ def test_a_postgresql_table_is_read_in_the_order_of_its_key(imported, postgresql
     with engine.begin() as connection:
         table.create(connection)
         connection.execute(table.insert(), [row | {"id": n} for n, row in enumerate(ROWS)][::-1])
+    rollstore.open(postgresql_url, name="beside the table").close()
     try:
         assert_the_sample(imported(postgresql_url, table=table.name)[0])
         assert_the_sample(imported(engine, table=f"public.{table.name}")[0])

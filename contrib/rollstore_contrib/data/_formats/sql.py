@@ -48,7 +48,7 @@ def read_database(database: Any, source: Source) -> Iterator[Any]:
                 inspector = sa.inspect(connection)
                 tables = inspector.get_table_names()
                 own = any(name.startswith(_OWN_TABLES) for name in tables)
-                if own and options.table not in tables + inspector.get_view_names():
+                if own and not _find(inspector, tables, options.table):
                     url = _url(database) if isinstance(database, str | sa.URL) else connection.engine.url
                     stack.close()
                     yield from buffer_records(Named(url.render_as_string(hide_password=False), options.table))
@@ -96,21 +96,27 @@ def _connect(database: Any, stack: contextlib.ExitStack) -> sa.Connection:
     return stack.enter_context(database.connect())  # type: ignore[no-any-return]
 
 
+def _find(inspector: sa.Inspector, tables: list[str], wanted: str | None) -> tuple[str | None, str] | None:
+    """The schema and name of a table or view, if there is one."""
+    schema, _, name = ("", "", wanted) if wanted in tables else (wanted or "").rpartition(".")
+    return (schema or None, name) if name and inspector.has_table(name, schema or None) else None
+
+
 def _select(inspector: sa.Inspector, tables: list[str], source: Source) -> Any:
     wanted = source._options.table
     own_rows = [name for name in tables if not (name.endswith("_blob") and name[:-5] in tables)]
     if wanted is None and len(own_rows) == 1:
         wanted = own_rows[0]
         source.note(f"The rows come from the only table, {wanted!r}.")
-    schema, _, name = ("", "", wanted) if wanted in tables else (wanted or "").rpartition(".")
-    if not name or not inspector.has_table(name, schema or None):
+    if not (found := _find(inspector, tables, wanted)):
         problem = f"has no table {wanted!r}" if wanted else "needs --table or --query"
         raise ConfigError(f"{source.name} {problem}. Its tables are: {', '.join(own_rows) or 'none'}.")
+    schema, name = found
     blobs = f"{name}_blob"  # where Trinity-RFT 0.6 keeps the experiences
     if blobs in tables and any(column["name"] in BLOB_COLUMNS for column in inspector.get_columns(blobs)):
         name = blobs
-    key = inspector.get_pk_constraint(name, schema or None)["constrained_columns"]
+    key = inspector.get_pk_constraint(name, schema)["constrained_columns"]
     if inspector.dialect.name == "sqlite" and not key and name in tables:
         key = ["_rowid_"]
-    table = sa.table(name, schema=schema or None)
+    table = sa.table(name, schema=schema)
     return sa.select(sa.text("*")).select_from(table).order_by(*map(sa.column, key))

@@ -79,7 +79,13 @@ class Buffer(Writer, Reader, Queue):
         timeout: float | None = None,
         seed: int | None = None,
     ) -> Batch:
-        return run(self._handle.sample(n, strategy, unit, min_version, timeout, seed))
+        handle = self._handle
+        plain = strategy == "uniform" and unit is min_version is timeout is seed is handle.hooks is None
+        if plain and type(n) is int and 0 < n < 2**62:
+            batch = handle.engine.sample_quickly(n)
+            if batch is not None:
+                return batch
+        return run(handle.sample(n, strategy, unit, min_version, timeout, seed))
 
     def scan(
         self,

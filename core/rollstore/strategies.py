@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Protocol, runtime_checkable
 import numpy as np
 
 from rollstore._arguments import real_number
-from rollstore._engine.picking import BuiltInStrategy, Picks, Source
+from rollstore._engine.picking import BuiltInStrategy, Picks, Source, random_ranks
 from rollstore._errors import ConfigError, RecordError
 from rollstore._names import unknown
 from rollstore._state.indexes import PRIORITY, USES
@@ -67,7 +67,7 @@ class Uniform(BuiltInStrategy):
         if source.distinct:
             ranks = source.rng.choice(count, n, replace=False)
         else:
-            ranks = (source.rng.random(n) * count).astype(np.int64)  # twice as fast as rng.integers
+            ranks = random_ranks(source.rng, n, count)
         return Picks(source.selection.nth(ranks), 1 / count)
 
 
@@ -89,7 +89,7 @@ class Prioritized(BuiltInStrategy):
             object.__setattr__(self, name, real_number(name, getattr(self, name)))
 
     def _mass(self, priorities: np.ndarray) -> np.ndarray:
-        if len(priorities) and (lowest := priorities.min()) < 0:
+        if len(priorities) and (lowest := priorities[priorities.argmin()]) < 0:
             raise RecordError(f"Prioritized needs priorities of at least 0, but the buffer holds {lowest:g}")
         # Bounded, so that the total is finite and a lease can still drain records of no mass.
         masses = np.minimum(priorities + self.eps, 1e290 ** (1 / max(self.alpha, 1))) ** self.alpha

@@ -57,6 +57,9 @@ class Engine(Protocol):
     def write_quickly(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
         """Store unchecked data if that needs no checks, I/O or waiting; else return None."""
 
+    def sample_quickly(self, n: int) -> Batch | None:
+        """A uniform sample of single records, if that needs no index or waiting; else None."""
+
     def write(
         self, batch: Batch, sizes: np.ndarray, key: int | str | None, timeout: float
     ) -> Steps[np.ndarray]:

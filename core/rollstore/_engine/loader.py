@@ -62,7 +62,7 @@ class Loader:
 
     def payloads(self, state: State, rows: np.ndarray, cache: bool, only: Container[str] | None) -> Batch:
         absent = self._pools.slot[rows] == NOT_HELD
-        if not absent.any():
+        if not np.count_nonzero(absent):
             return self._pools.take(rows, only)
         parts, places = [], []
         if not absent.all():

@@ -30,6 +30,7 @@ class LocalEngine:
         self.reading = Reading(session, seed)
         self._writing = Writing(session)
         self.does_io = self.replica.does_io
+        self.sample_quickly = self.reading.sample_quickly
         self.write_quickly = _never if self.does_io else Staging(session, limits).write
 
     @property

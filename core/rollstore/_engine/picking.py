@@ -15,6 +15,10 @@ from rollstore._state.trees import SumTree
 Allowance = Callable[[np.ndarray], np.ndarray]
 
 
+def random_ranks(rng: np.random.Generator, n: int, count: int) -> np.ndarray:
+    return (rng.random(n) * count).astype(np.int64)  # twice as fast as rng.integers
+
+
 class Picks(msgspec.Struct):
     anchors: np.ndarray
     probabilities: np.ndarray | float | None = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollstore._engine.interface import Read, Steps, T
 from rollstore._engine.own_strategy import OwnStrategy
-from rollstore._engine.picking import Picks, Source
+from rollstore._engine.picking import Picks, Source, random_ranks
 from rollstore._engine.replica import Departed
 from rollstore._engine.session import Session
 from rollstore._engine.shortfall import describe_shortfall, end_of_stream, refuse_hopeless
@@ -48,6 +48,30 @@ class Reading:
 
     def sample(self, read: Read, timeout: float) -> Steps[Batch]:
         return self._until(self._try_sample, read, timeout, leasing=False)
+
+    def sample_quickly(self, n: int) -> Batch | None:
+        """The commonest read in the fewest steps. It gives just what `sample` would."""
+        with self._session:
+            if not self._rows_are_ranks():
+                return None
+            self._session.catch_up()
+            if not self._rows_are_ranks():
+                return None
+            table = self._replica.state.records.table
+            rows = random_ranks(self.rng, n, table.count) + table.first
+            try:
+                batch = self._replica.payloads(rows, True)
+            except Departed:
+                return None
+            self._count_own_uses(rows)
+            self._described(batch, rows, None)._meta["probabilities"] = 1 / table.count
+            return batch
+
+    def _rows_are_ranks(self) -> bool:
+        """Whether any row from the first to the last may be sampled now, with nobody to tell."""
+        records, settings = self._replica.state.records, self._replica.state.settings
+        in_a_run = records.count == records.table.end - records.table.first
+        return in_a_run and records.count >= (settings.min_size or 1) and not settings.shares_samples
 
     def _until(
         self, attempt: Callable[[Read, bool], T | int], read: Read, timeout: float, leasing: bool
@@ -174,12 +198,11 @@ class Reading:
             return int(available)
 
     def _deliver_sample(self, read: Read, selection: Selection, picks: Picks) -> Batch | None:
-        records, shared = selection.records, self._replica.state.settings.shares_samples
+        shared = self._replica.state.settings.shares_samples
         rows, unit_sizes = selection.members(picks.anchors)
         batch = read.unit._assemble(selection, rows, self._cached_payloads)
         if not shared:
-            np.add.at(self.own_uses.array(), rows, _ONE)
-            records.indexes.touch(rows, USES)
+            self._count_own_uses(rows)
         self._described(batch, rows, unit_sizes)
         _attach_odds(batch, picks, unit_sizes)
         if shared:
@@ -188,6 +211,10 @@ class Reading:
             if self._session.commit(entries.Use(read.n, batch.ids.copy()))[1] != 0:
                 return None
         return batch  # type: ignore[no-any-return]
+
+    def _count_own_uses(self, rows: np.ndarray) -> None:
+        np.add.at(self.own_uses.array(), rows, _ONE)
+        self._replica.state.records.indexes.touch(rows, USES)
 
     def _cached_payloads(self, rows: np.ndarray, only: Any) -> Batch:
         return self._replica.payloads(rows, True, only)
@@ -214,7 +241,9 @@ class Reading:
     def _described(self, batch: Batch, rows: np.ndarray, unit_sizes: np.ndarray | None) -> Batch:
         state = self._replica.state
         records = state.records
-        uses = records.uses.peek(rows) + self.own_uses.peek(rows)
+        uses = self.own_uses.peek(rows)
+        if records.uses.values is not None:
+            uses = uses + records.uses.peek(rows)
         meta = batch._meta = {
             "ids": records.table.ids_of(rows),
             "priorities": records.priority.peek(rows),

@@ -41,6 +41,9 @@ class RemoteEngine:
     def settings(self) -> Settings:
         return self.link.settings
 
+    def sample_quickly(self, n: int) -> Batch | None:
+        return None
+
     def write_quickly(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
         return None
 

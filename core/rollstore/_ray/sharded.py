@@ -61,6 +61,9 @@ class ShardedEngine:
         found = enumerate(self._ask_all(method))
         return np.sort(np.concatenate([whole_ids(ids, shard, len(self._shards)) for shard, ids in found]))
 
+    def sample_quickly(self, n: int) -> Batch | None:
+        return None
+
     def write_quickly(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
         return None
 

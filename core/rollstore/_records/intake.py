@@ -92,7 +92,7 @@ def _one_or_each(name: str, value: Any, count: int, dtype: Any = None) -> np.nda
 def finite_priorities(value: Any, count: int) -> np.ndarray:
     priorities = _one_or_each("priority", value, count, np.float64)
     finite = np.isfinite(priorities)
-    if not finite.all():
+    if np.count_nonzero(finite) < count:
         index = finite.argmin()
         raise RecordError(
             f"record {index}: the priority {priorities[index]} is not finite. Nothing was changed."

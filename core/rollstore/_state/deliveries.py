@@ -138,9 +138,11 @@ def _remove_spent(state: State, rows: np.ndarray) -> None:
 
 
 def prioritize(state: State, ticket: Ticket, entry: entries.Prioritize) -> Outcome:
-    rows = state.records.table.find(entry.ids)
-    stored = rows != GONE if GONE in rows else slice(None)
-    state.records.prioritize(rows[stored], entry.priorities[stored])
+    rows, priorities = state.records.table.find(entry.ids), entry.priorities
+    stored = rows != GONE
+    if np.count_nonzero(stored) < len(rows):
+        rows, priorities = rows[stored], priorities[stored]
+    state.records.prioritize(rows, priorities)
     return 0
 
 

@@ -123,7 +123,7 @@ class Selection:
 
         def score_rows(rows: np.ndarray) -> np.ndarray:
             eligible = self.eligible(rows)
-            if eligible.all():
+            if np.count_nonzero(eligible) == len(rows):  # twice as fast as `all`
                 return score(rows)
             scores = np.full(len(rows), kind.empty)
             scores[eligible] = score(rows[eligible])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_BITS = 4
+_BITS = 3
 _WIDTH = 1 << _BITS
 _MAX_TOP = 4096
 _BLOCK = 256
@@ -12,7 +12,7 @@ _LANES_BEFORE = np.tri(_WIDTH, k=-1)
 
 
 class Tree:
-    """Leaves, and levels above them in which each node sums up 16 children. The top level is flat."""
+    """Leaves, and levels above them in which each node sums up 8 children. The top level is flat."""
 
     empty: float
 
@@ -56,29 +56,33 @@ class SumTree(Tree):
 
     def _running_top(self) -> np.ndarray:
         if self._running is None:
-            self._running = np.concatenate(([0.0], self.levels[-1].cumsum()))
+            self._running = np.zeros(len(self.levels[-1]) + 1)
+            np.add.accumulate(self.levels[-1], out=self._running[1:])
         return self._running
 
     @property
     def total(self) -> float:
-        return float(self._running_top()[-1])
+        return self._running_top().item(-1)  # type: ignore[no-any-return]
 
     def locate(self, masses: np.ndarray) -> np.ndarray:
         """The leaf at each point of the total mass. Never an empty leaf, even at the very top."""
         running = self._running_top()
+        order = masses.argsort()  # in order, the search and the descent more than repay the sorting
+        masses = masses.take(order)
         nodes = running[1:-1].searchsorted(masses, side="right")
-        masses = masses - running[nodes]
-        each = np.arange(len(nodes))
+        masses -= running.take(nodes)
         for level in self.levels[-2::-1]:
             # As a matrix product, the running sums take half the time of `cumsum`.
             before = _LANES_BEFORE.dot(level.reshape(-1, _WIDTH).take(nodes, axis=0).T)
             lanes = np.add.reduce((before[1:] <= masses).view(np.uint8), axis=0, dtype=np.uint8)
-            masses -= before[lanes, each]
+            if level is not self.leaves:
+                masses -= before[lanes, np.arange(len(nodes))]
             nodes = (nodes << _BITS) + lanes
-        empty = self.leaves.take(nodes) == 0
-        if empty.any():  # rounding carried a point just past the last filled leaf of a node
-            filled = np.flatnonzero(self.leaves)
+        found = self.leaves.take(nodes)
+        if np.count_nonzero(found) < len(found):  # rounding carried a point past a node's last filled leaf
+            filled, empty = np.flatnonzero(self.leaves), found == 0
             nodes[empty] = filled[np.maximum(filled.searchsorted(nodes[empty]) - 1, 0)]
+        nodes[order] = nodes.copy()
         return nodes
 
 
@@ -99,10 +103,12 @@ class MassTree(SumTree):
         super().update(rows, values)
         self._changed[rows // _BLOCK] = True
         if len(rows):
-            counted = self._counted(values)
-            place = counted.argmin()
-            if counted[place] <= self._least:
-                self._least, self._least_row = counted[place], rows[place]
+            place = values.argmin()
+            if values[place] <= self.NEGLIGIBLE:
+                values = self._counted(values)
+                place = values.argmin()
+            if values[place] <= self._least:
+                self._least, self._least_row = values[place], rows[place]
 
     def _counted(self, masses: np.ndarray) -> np.ndarray:
         return np.where(masses > self.NEGLIGIBLE, masses, np.inf)

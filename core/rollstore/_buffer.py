@@ -80,8 +80,8 @@ class Buffer(Writer, Reader, Queue):
         seed: int | None = None,
     ) -> Batch:
         handle = self._handle
-        plain = strategy == "uniform" and unit is min_version is timeout is seed is handle.hooks is None
-        if plain and type(n) is int and 0 < n < 2**62:
+        plain = strategy == "uniform" and unit is None and min_version is timeout is seed is None
+        if plain and not handle.hooks and type(n) is int and 0 < n < 2**62:
             batch = handle.engine.sample_quickly(n)
             if batch is not None:
                 return batch

@@ -1,7 +1,6 @@
 """Rollouts through a Ray actor, beside ray.util.queue and TransferQueue. One client writes, then reads."""
 
 import collections
-import itertools
 import time
 
 import rollstore
@@ -19,11 +18,14 @@ def _measured(write_all, read, size, to_records=list):
     def run():
         start = time.perf_counter()
         write_all(writes)
-        batches = [read() for _ in range(RECORDS // BATCH)]
-        elapsed = time.perf_counter() - start
-        found = list(itertools.chain.from_iterable(map(to_records, batches)))
-        check_long(found)
-        assert sorted(record["reward"] for record in found) == list(range(RECORDS))
+        elapsed, numbers = time.perf_counter() - start, []
+        for _ in range(RECORDS // BATCH):  # like a trainer, it holds one batch at a time
+            start = time.perf_counter()
+            batch = read()
+            elapsed += time.perf_counter() - start
+            check_long(found := to_records(batch))
+            numbers += [record["reward"] for record in found]
+        assert sorted(numbers) == list(range(RECORDS))
         return RECORDS / elapsed
 
     return run

@@ -36,9 +36,17 @@ def test_every_kind_of_value_comes_back_exactly(every_storage, opened, together)
 @pytest.mark.parametrize("value", VALUES, ids=str)
 def test_run_of_like_records_comes_back_exactly(open_buffer, value):
     buffer = open_buffer()
-    for data in ({"value": value}, {"value": value}, [{"value": value}] * 2):
+    for data in ({"value": value}, {"value": value}, [{"value": value}] * 2, [{"value": value}] * 8):
         buffer.write(data)
-    assert_same(buffer.take(4).records(), [{"value": value}] * 4)
+    assert_same(buffer.take(12).records(), [{"value": value}] * 12)
+
+
+@pytest.mark.parametrize(
+    "odd", [{"a": 1, "c": {"d": 2}}, {"b": {"d": 2}, "a": 1.5}, {"a": 1, "b": 2}, {"a": 1}]
+)
+def test_one_odd_record_among_like_ones_comes_back_exactly(odd):
+    records = [{"a": 1, "b": {"c": "text"}}] * 7 + [odd]
+    assert Batch.from_records(records).records() == records
 
 
 def test_small_writes_that_change_layout_keep_their_order_and_metadata():
@@ -131,8 +139,9 @@ def test_bad_record_is_named_and_nothing_is_written(open_buffer, record, message
     buffer = open_buffer(fields=fields, limits={"record_bytes": 2000, "fields": 50})
     with pytest.raises(RecordError, match=message):
         buffer.write([{"fine": 1}, record])
-    with pytest.raises(RecordError):
-        buffer.write(record)
+    for data in (record, [record] * 8):
+        with pytest.raises(RecordError):
+            buffer.write(data)
     assert len(buffer) == 0
 
 

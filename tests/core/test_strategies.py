@@ -6,7 +6,7 @@ import pytest
 import rollstore
 from rollstore import Batch, ConfigError
 from rollstore._state.trees import MassTree
-from rollstore.strategies import HighestPriority, LeastUsed, Prioritized
+from rollstore.strategies import HighestPriority, LeastUsed, Prioritized, Uniform
 from rollstore.units import Groups, NStep
 from tests.support.helpers import numbered, numbers, step
 
@@ -192,6 +192,20 @@ def test_same_seed_and_calls_give_the_same_samples_on_every_backend(every_storag
 
     settings = {"capacity": 700, "on_full": "evict", "seed": 7}
     assert play(opened(rollstore.open(every_storage, **settings))) == play(rollstore.open(**settings))
+
+
+def test_shortcut_for_uniform_samples_gives_what_the_general_path_does(open_buffer):
+    settings = {"capacity": 700, "on_full": "evict", "seed": 7}
+    quick, general = open_buffer(**settings), rollstore.open(**settings)
+    for start in range(0, 2400, 300):
+        for buffer in (quick, general):
+            buffer.write(numbered(*range(start, start + 300)), version=start, priority=start)
+            buffer.delete([1000])
+            buffer.lease(5).requeue()
+        ours, theirs = quick.sample(64), general.sample(64, strategy=Uniform())
+        assert numbers(ours) == numbers(theirs)
+        for name in ("ids", "priorities", "versions", "uses", "probabilities", "weights"):
+            np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
 
 
 def test_seed_of_one_sample_decides_it_alone():

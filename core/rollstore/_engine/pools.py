@@ -36,7 +36,7 @@ class _Pool:
             self.columns[path].values[run] = (column.copy() if column.kind == OBJECT else column).values
         return slots
 
-    def take(self, slots: np.ndarray, only: Container[str] | None) -> Batch:
+    def take(self, slots: np.ndarray, only: Container[str] | None, lends: bool) -> Batch:
         if _WHOLE_RECORD in self.columns:
             return narrowed(Batch._join(self.columns[_WHOLE_RECORD].values[slots].tolist()), only)._copy()
         columns = {}
@@ -44,7 +44,10 @@ class _Pool:
             if only is None or path[0] in only:
                 columns[path] = Column(column.kind, column.values.take(slots, 0))
         batch = Batch._of(columns, len(slots))
-        return batch._take(slice(None))._with_objects_copied() if self._objects else batch
+        if not self._objects:
+            return batch
+        batch = batch._take(slice(None))  # without the fields that none of these records has
+        return batch if lends else batch._with_objects_copied()
 
     def release(self, slots: np.ndarray) -> None:
         self.count -= len(slots)
@@ -103,6 +106,9 @@ def in_order(parts: list[Batch], places: list[np.ndarray]) -> Batch:
 class Pools:
     """Copies on the way in and on the way out."""
 
+    lends = False
+    """Whether a read may share values with the pool, because it is only encoded and sent on."""
+
     def __init__(self, table: Table) -> None:
         self._pools: list[_Pool] = []
         self._number_of: dict[tuple[Any, ...] | None, int] = {}
@@ -122,10 +128,11 @@ class Pools:
     def take(self, rows: np.ndarray, only: Container[str] | None) -> Batch:
         slots = self.slot.array().take(rows).astype(np.intp)
         if self._pool.values is None:
-            return self._pools[0].take(slots, only)
+            return self._pools[0].take(slots, only, self.lends)
         numbers = self._pool[rows]
         places = [np.flatnonzero(numbers == number) for number in set(numbers.tolist())]
-        return in_order([self._pools[numbers[each[0]]].take(slots[each], only) for each in places], places)
+        parts = [self._pools[numbers[each[0]]].take(slots[each], only, self.lends) for each in places]
+        return in_order(parts, places)
 
     def release(self, rows: Rows) -> None:
         """Free the slots of rows that all have one."""

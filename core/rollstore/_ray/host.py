@@ -19,7 +19,7 @@ from rollstore._errors import BackendError, ConfigError, RollstoreError
 from rollstore._ray import shares
 from rollstore._ray.guest import Guest, Turn
 from rollstore._ray.messages import Join, Place, Plan, Reply, Request, Welcome
-from rollstore._ray.packing import pack, unpack
+from rollstore._ray.packing import Packed, pack, unpack
 from rollstore._secrets import redact
 
 _FORGET_AFTER = 600.0  # seconds of silence; a live client is heard far more often
@@ -28,7 +28,7 @@ _FORGET_AFTER = 600.0  # seconds of silence; a live client is heard far more oft
 class RollstoreActor:
     """It opens the storage at the first join, where an error can reach the client."""
 
-    def __init__(self, plan: bytes) -> None:
+    def __init__(self, plan: Packed) -> None:
         self._packed_plan = plan
         with warnings.catch_warnings(action="ignore"):  # Ray answers with a call that it has deprecated
             self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
@@ -42,7 +42,7 @@ class RollstoreActor:
     def _plan(self) -> Plan:
         return unpack(self._packed_plan)  # type: ignore[no-any-return]
 
-    async def call(self, message: bytes) -> bytes:
+    async def call(self, message: Packed) -> Packed:
         try:
             return pack(await self._answer(unpack(message)))
         except RollstoreError as error:
@@ -137,7 +137,7 @@ class RollstoreActor:
         with contextlib.suppress(OSError):  # another node may lack it
             os.chdir(self._plan.directory)
         replica = open_replica(config, self._plan.factory, time.monotonic)
-        backend = replica.backend
+        backend, replica.pools.lends = replica.backend, True
         if self._restarted and not backend.durable and backend.sharing in ("private", "process"):
             replica.close()
             raise BackendError(

@@ -20,7 +20,7 @@ from rollstore._engine.interface import Pause, Steps
 from rollstore._engine.waiting import Changes, Patience, logger, run
 from rollstore._errors import BackendError, RollstoreError
 from rollstore._ray.messages import Join, Reply, Request, Welcome
-from rollstore._ray.packing import pack, unpack
+from rollstore._ray.packing import Packed, pack, unpack
 from rollstore._settings import Settings
 
 RESTART_SECONDS = 120.0
@@ -45,7 +45,7 @@ class _Exchange:
 
     def __init__(self, actor: Any, name: str, request: Request) -> None:
         self._name = name
-        self._outcome: bytes | Exception = b""
+        self._outcome: Packed | Exception = b""
         if not ray.is_initialized():  # any call of Ray would now start a new cluster
             raise ActorGoneError(f"{name!r} cannot be reached, because this process has left the Ray cluster")
         message = pack(request)

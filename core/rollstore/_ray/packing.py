@@ -1,4 +1,4 @@
-"""A message as one `bytes`, Ray's cheapest type: a pickle, then the arrays of its batch, copied once.
+"""A message as one piece of memory: a pickle, then the arrays of its batch, copied once.
 
 Messages are never stored, and they pass only between processes that Ray already trusts with pickles.
 """
@@ -18,7 +18,11 @@ from rollstore._records.batch import Batch
 from rollstore._records.columns import OBJECT, Column, objects
 from rollstore._records.values import Path
 
+Packed = bytes | np.ndarray
+"""Ray sends small `bytes` cheapest, but only an array can be read in its object store without a copy."""
+
 _LENGTH = struct.Struct("<Q")
+_INLINE_BYTES = 100 << 10  # larger messages go through the object store
 
 
 class _Run(NamedTuple):
@@ -78,21 +82,23 @@ class _Unpacker(pickle.Unpickler):
         return batch
 
 
-def pack(message: Any) -> bytes:
+def pack(message: Any) -> Packed:
     file = io.BytesIO()
     packer = _Packer(file)
     try:
         packer.dump(message)
     except (pickle.PicklingError, TypeError) as error:
         raise ConfigError(f"what goes to a Ray actor must be picklable: {error}") from error
-    return b"".join([_LENGTH.pack(file.tell()), file.getbuffer(), *(packer.payload or ())])
+    data = b"".join([_LENGTH.pack(file.tell()), file.getbuffer(), *(packer.payload or ())])
+    return data if len(data) < _INLINE_BYTES else np.frombuffer(data, np.uint8)
 
 
-def unpack(data: bytes, copies: bool = False) -> Any:
-    """Without `copies`, the arrays of a batch are read-only views of `data`."""
+def unpack(packed: Packed, copies: bool = False) -> Any:
+    """Without `copies`, the arrays of a batch are read-only views of `packed`."""
+    data = memoryview(packed)  # type: ignore[arg-type]
     end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     unpacker = _Unpacker(io.BytesIO(data[_LENGTH.size : end]))
-    unpacker.payload, unpacker.copies = memoryview(data)[end:], copies
+    unpacker.payload, unpacker.copies = data[end:], copies
     try:
         return unpacker.load()
     except (ImportError, AttributeError) as error:

@@ -14,6 +14,7 @@ from rollstore._records.values import (
     Limits,
     Path,
     Unsupported,
+    all_stored_as_they_are,
     as_array,
     as_mapping,
     check_depth,
@@ -123,6 +124,9 @@ def bad_field(index: int | None, path: Path, reason: object) -> RecordError:
 
 def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
     gathered: dict[Path, list[Any]] = {}
+    if len(records) > 4 and _gather_alike(records, (), gathered, limits):
+        return {path: column_of(items) for path, items in gathered.items()}
+    gathered.clear()
     for index, record in enumerate(records):
         fields: dict[Path, Any] = {}
         try:
@@ -138,6 +142,23 @@ def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
                 items = gathered[path] = [MISSING] * len(records)
             items[index] = value
     return {path: column_of(items) for path, items in gathered.items()}
+
+
+def _gather_alike(
+    records: Sequence[Any], prefix: Path, gathered: dict[Path, list[Any]], limits: Limits
+) -> bool:
+    """Field by field, for dicts with the same keys and plain values. False leaves it to `_flatten`."""
+    if set(map(type, records)) != {dict} or len(set(map(len, records))) > 1 or not records[0]:
+        return False
+    for key in records[0]:
+        path, items = (*prefix, key), [record.get(key, MISSING) for record in records]
+        if type(key) is not str or not key.isascii() or len(gathered) >= limits.fields:
+            return False
+        if all_stored_as_they_are(items):
+            gathered[path] = items
+        elif len(path) >= limits.depth or not _gather_alike(items, path, gathered, limits):
+            return False
+    return True
 
 
 def _flatten(

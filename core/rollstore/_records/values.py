@@ -100,6 +100,16 @@ def normalise(value: Any, depth: int) -> Any:
     raise Unsupported(f"values of type {kind.__name__} cannot be stored")
 
 
+def all_stored_as_they_are(values: list[Any]) -> bool:
+    """A quick test that `normalise` would change and refuse none. It may say no where it could say yes."""
+    kinds = set(map(type, values))
+    if kinds == {str}:
+        return all(map(str.isascii, values))
+    if kinds == {np.ndarray} or all(issubclass(kind, np.number | np.bool_) for kind in kinds):
+        return all(map(is_storable, {value.dtype for value in values}))
+    return kinds <= _PLAIN
+
+
 def check_depth(depth: int) -> None:
     if depth <= 0:
         raise Unsupported("nested more deeply than limits.depth allows, or contains itself")

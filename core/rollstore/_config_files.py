@@ -28,7 +28,7 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"{file}: a config file ends in {', '.join(_PARSERS)}")
     try:
         settings = parse(_text(file.read_bytes()))
-        if not isinstance(settings, dict):
+        if not isinstance(settings, dict) or not settings:  # an empty file must not open a buffer in memory
             raise ValueError("expected a mapping of settings")
         return {key: _expand(value, str(key)) for key, value in settings.items()}
     except OSError as error:

@@ -38,6 +38,7 @@ def test_config_file_opens_a_buffer(tmp_path, monkeypatch, kind, encoding):
         ("c.yaml", "a: 1\npath: [redis://u:hunter2@h", "line 2"),
         ("c.yaml", "x: !!python/object/apply:os.getcwd []", "constructor"),
         ("c.yaml", "- 1", "expected a mapping"),
+        ("c.toml", "", "expected a mapping"),
         ("c.toml", "capacity 3", "line 1"),
         ("c.json", "{", "line 1"),
         ("c.ini", "", "ends in"),

@@ -16,7 +16,7 @@ from rollstore._state.table import GONE, Rows, as_run, listed
 CHUNK_BYTES = 256 << 10
 _CHUNK_RECORDS = 4096
 _RECENT_CHUNKS = 8
-_CHUNKS_PER_LOAD = 256
+_CHUNKS_PER_LOAD = 64  # bounds the memory of a read beyond the cache
 
 
 class MissingChunk(Exception):

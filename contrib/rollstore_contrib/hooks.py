@@ -20,7 +20,8 @@ _logger = logging.getLogger("rollstore")
 class RewardThreshold:
     """Keeps the records whose reward is at least `minimum`. A group shrinks to the members that pass.
 
-    It refuses a part of a group, since the buffer would wait for ever for a member that was dropped.
+    It refuses a part of a group, since the buffer would wait for ever for a member that was dropped, and
+    steps of episodes, since those around a dropped one would become neighbours.
     """
 
     def __init__(self, minimum: float, field: str = "reward") -> None:
@@ -28,6 +29,11 @@ class RewardThreshold:
 
     @hookimpl
     def rollstore_before_write(self, batch: Batch) -> Batch:
+        if batch.episodes.dtype == object and any(key is not None for key in batch.episodes):
+            raise RecordError(
+                "RewardThreshold cannot filter the steps of an episode: write them without episode=. "
+                "Nothing was written."
+            )
         for rows, whole in _groups(batch):
             if not whole:
                 raise RecordError(

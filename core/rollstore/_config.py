@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -117,7 +118,7 @@ def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageCo
         given = {name: getattr(target, name) for name in _NAMES}
     elif isinstance(target, Mapping):
         given = dict(target)
-    elif isinstance(target, str) and target.lower().endswith(CONFIG_SUFFIXES):
+    elif isinstance(target, str) and _is_config_file(target, settings):
         given = load_config(target)
     elif target is None or isinstance(target, str):
         given = {"path": target}
@@ -134,21 +135,15 @@ def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageCo
     return dataclasses.replace(config, storage_type=storage_type, path=config.path or "")
 
 
-def target_of_argument(argument: str) -> Target:
-    """On the command line a `.json` file may be a config too: one small object that names a storage."""
-    if (
-        argument.lower().endswith(".json")
-        and os.path.isfile(argument)
-        and os.path.getsize(argument) < 1 << 20
-    ):
-        with (
-            open(argument, encoding="utf-8-sig", errors="replace") as file,
-            contextlib.suppress(json.JSONDecodeError),
-        ):
-            content = json.load(file)
-            if isinstance(content, dict) and content.keys() & {"path", "storage_type"}:
-                return load_config(argument)
-    return argument
+def _is_config_file(path: str, settings: Mapping[str, Any]) -> bool:
+    """A `.json` file is a JSONL buffer, unless it is one small object that names a storage."""
+    if not path.lower().endswith(".json"):
+        return path.lower().endswith(CONFIG_SUFFIXES)
+    file, content = Path(path).expanduser(), None
+    if not settings.get("storage_type") and not os.path.exists(f"{file}.rollstore"):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            content = json.loads(file.read_bytes()) if file.stat().st_size < 1 << 20 else None
+    return isinstance(content, dict) and bool(content.keys() & {"path", "storage_type"})
 
 
 def _storage_type(path: str | None) -> str:

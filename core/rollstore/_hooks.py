@@ -107,6 +107,8 @@ class Hooks:
         return implementation.function(*(arguments[name] for name in implementation.argnames))
 
     def before_write(self, batch: Batch) -> Batch:
+        if self._calls["rollstore_before_write"]:
+            batch = batch._copy()  # a hook that edits in place must not reach the caller's arrays
         for implementation in self._calls["rollstore_before_write"]:
             changed = self._call(implementation, batch=batch) if len(batch) else None
             if changed is not None and not isinstance(changed, Batch):

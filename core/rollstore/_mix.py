@@ -22,7 +22,7 @@ def mix(sources: Iterable[tuple[Reader, float]]) -> Reader:
     Where a share of a batch is not a whole number, the remainders carry over to later batches.
     `batch.sources` tells the readers apart, and `update_priorities` takes the ids of a mixed batch.
     """
-    return _Mix(list(sources))
+    return _Mix(list(sources) if isinstance(sources, Iterable) else [sources])
 
 
 class _Shares:
@@ -99,9 +99,12 @@ class _Mix(Reader):
         offsets = sum(
             (np.array(shares.counts(size)) for _ in range(skipped)), np.zeros(len(self._readers), int)
         )
+        # With drop_last, each reader must give all ranks equally many records.
+        even = drop_last and shard is not None
+        order: dict[str, Any] = {"shuffle": shuffle, "epochs": epochs, "shard": shard, "seed": seed}
         scans = [
-            reader.scan(size, shuffle=shuffle, epochs=epochs, offset=int(start), shard=shard, seed=seed)
-            for reader, start in zip(self._readers, offsets, strict=True)
+            reader.scan(max(int(share * size), 1), offset=int(start), drop_last=even, **order)
+            for reader, share, start in zip(self._readers, self._shares, offsets, strict=True)
         ]
         return self._interleave(scans, shares, size, drop_last)
 

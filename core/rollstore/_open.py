@@ -14,7 +14,7 @@ from rollstore._protocols import PathLike
 def open(target: Target | None = None, **settings: Any) -> Buffer:
     """Open a buffer, by default a new one in memory.
 
-    `target` is a URL, a path, a YAML or TOML file, a mapping of settings or a `StorageConfig`. Keywords
+    `target` is a URL, a path, a config file, a mapping of settings or a `StorageConfig`. Keywords
     override it.
 
     >>> with open("queue://", capacity=100) as buffer:

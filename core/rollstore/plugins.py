@@ -4,7 +4,6 @@ from typing import Any
 
 from rollstore import _registry
 from rollstore._buffer import Buffer
-from rollstore._config import target_of_argument
 from rollstore._hooks import HookSpecs, hookimpl
 from rollstore._names import require
 from rollstore._open import open as open_buffer
@@ -35,4 +34,4 @@ def file_format(name: str) -> Any:
 
 def open_argument(argument: str, name: str | None, **settings: Any) -> Buffer:
     """Open what a command's user gave as a buffer: a URL, a path or a config file, and `--name`."""
-    return open_buffer(target_of_argument(argument), **settings, **({} if name is None else {"name": name}))
+    return open_buffer(argument, **settings, **({} if name is None else {"name": name}))

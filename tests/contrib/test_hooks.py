@@ -96,3 +96,10 @@ def test_a_reward_that_cannot_be_judged_refuses_the_write(hook, bad):
 def test_bad_arguments_are_refused(make):
     with pytest.raises(rollstore.ConfigError, match="must be"):
         make()
+
+
+def test_threshold_refuses_steps_since_it_would_join_episodes(open_buffer):
+    buffer = open_buffer(hooks=[RewardThreshold(1)])
+    with pytest.raises(rollstore.RecordError, match="steps of an episode"):
+        buffer.write([{"reward": 1}, {"reward": 0, "terminated": True}], episode=0)
+    assert len(buffer) == 0

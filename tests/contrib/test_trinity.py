@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import rollstore
+from rollstore_contrib.data import import_data
 from rollstore_contrib.trinity import (
     EID,
     BufferConfig,
@@ -341,3 +342,23 @@ from rollstore_contrib.trinity import *
 print(read.tokens, read.logprobs.dtype)
 """
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "[1 2 3] bfloat16\n"
+
+
+def test_bad_writes_are_refused_whole(make, tmp_path):
+    file, queue = make(FileWrapper), make(QueueWrapper, path=f"sqlite:///{tmp_path}/mirror.db")
+    with pytest.raises(rollstore.RecordError, match="list of items"):
+        file.write({"question": "q"})
+    with pytest.raises(rollstore.RecordError, match="priority"):
+        queue.put_batch([Experience(tokens=np.arange(3), reward=1.0, info={"priority": np.nan})])
+    assert (file.read(), queue.length()) == ([], 0)
+
+
+@pytest.mark.torch
+def test_imported_experiences_come_back_as_tensors_and_a_tensor_is_a_priority(make, tmp_path):
+    torch, path = pytest.importorskip("torch"), f"sqlite:///{tmp_path}/new.db"
+    old = [{"eid": {"run": 1}, "tokens": np.arange(3), "reward": 1.0}]
+    import_data(old, {"path": path, "name": "old", "required_fields": ["reward"]})
+    db = make(DBWrapper, name="old", path=path)
+    assert isinstance(db.read(1)[0].tokens, torch.Tensor)
+    db.write([Experience(tokens=[1], reward=p, info={"priority": torch.tensor(p)}) for p in (9.0, 5.0)])
+    assert db.read(1, ReadStrategy.PRIORITY)[0].reward == 9

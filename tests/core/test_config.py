@@ -165,3 +165,15 @@ def test_import_loads_no_driver():
 def test_missing_extra_gets_its_install_command(module, arguments, extra):
     program = f"import sys, rollstore\nsys.modules[{module!r}] = None\ntry: rollstore.open({arguments})\n"
     assert f'pip install ".[{extra}]"' in run_python(program + "except rollstore.ConfigError as e: print(e)")
+
+
+def test_json_file_is_a_config_unless_it_is_a_buffer(tmp_path):
+    config, data = tmp_path / "c.json", tmp_path / "data.json"
+    config.write_text(text := f'{{"path": "sqlite:///{tmp_path}/b.db", "capacity": 5}}')
+    with rollstore.open(config) as buffer:
+        buffer.write({"n": 0})
+        assert (buffer.stats()["settings"]["capacity"], len(buffer), config.read_text()) == (5, 1, text)
+    with rollstore.open(data) as buffer:
+        buffer.write({"path": "a field"})
+    with rollstore.open(data) as buffer:
+        assert buffer.take(1).records() == [{"path": "a field"}]

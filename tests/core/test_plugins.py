@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import rollstore
-from rollstore import ConfigError, _registry
+from rollstore import ConfigError, _cli, _registry
+from rollstore._hooks import Manager
 from rollstore.plugins import hookimpl
 from tests.support.helpers import numbered, numbers
 
@@ -131,3 +132,25 @@ def test_installed_plugin_registers_names_but_never_touches_records(install):
     buffer.write(numbered(0, 1))
     assert numbers(buffer.take(1, strategy="last")) == [1]
     assert rollstore.plugins.file_format("mine").__name__ == "Last"
+
+
+def test_hook_that_edits_in_place_leaves_the_callers_arrays():
+    class Zero:
+        def rollstore_before_write(self, batch):
+            batch["n"][:] = 0
+
+    buffer, column = rollstore.open(hooks=[Zero()]), np.arange(3)
+    buffer.write(rollstore.Batch({"n": column}))
+    assert (column.tolist(), numbers(buffer.take(3))) == ([0, 1, 2], [0, 0, 0])
+
+
+def test_plugin_cannot_replace_a_command(monkeypatch):
+    class Rival:
+        def rollstore_commands(self, app):
+            app.command("stats")(print)
+
+    manager, failures = Manager(), {}
+    manager.add(Rival(), "rival")
+    monkeypatch.setattr(_cli, "installed_plugins", lambda: (manager, failures))
+    assert print not in [command.callback for command in _cli.build_app().registered_commands]
+    assert "already a command 'stats'" in failures["rival"]

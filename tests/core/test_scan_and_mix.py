@@ -103,3 +103,18 @@ def test_mixed_scan_keeps_the_shares_until_a_source_runs_out(sources):
 def test_bad_shares_are_refused(shares):
     with pytest.raises(rollstore.ConfigError):
         rollstore.mix([(rollstore.open(), share) for share in shares])
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_ranks_of_a_mix_get_as_many_batches_with_drop_last(epochs):
+    few, many = rollstore.open(), rollstore.open()
+    few.write(numbered(*range(7)))
+    many.write(numbered(*range(100)))
+    mixed = rollstore.mix([(few, 1), (many, 1)])
+    counts = [len(scanned(mixed, 4, shard=(rank, 2), drop_last=True, epochs=epochs)) for rank in range(2)]
+    assert counts == [epochs] * 2
+
+
+def test_mix_of_a_bare_buffer_is_explained():
+    with pytest.raises(rollstore.ConfigError, match="list of"):
+        rollstore.mix(rollstore.open())

@@ -52,9 +52,15 @@ class Block:
         return items_of(self.columns) if self.columns else [{} for _ in range(self.length)]
 
     def parts(self, rows: int) -> Iterator["Block"]:
-        for start in range(0, self.length, rows):
-            part, length = slice(start, start + rows), min(rows, self.length - start)
-            yield Block(take(self.columns, part), length, self.source, self.unit, self.places[part])
+        return (self.part(start, start + rows) for start in range(0, self.length, rows))
+
+    def part(self, start: int, stop: int) -> "Block":
+        rows, length = slice(start, stop), min(stop, self.length) - start
+        return Block(take(self.columns, rows), length, self.source, self.unit, self.places[rows])
+
+    def followed_by(self, other: "Block") -> "Block":
+        joined = Block.of_records(self.records() + other.records())
+        return Block(joined.columns, joined.length, self.source, self.unit, [*self.places, *other.places])
 
     def error(self, row: int, cause: str) -> DataError:
         return DataError(f"{self.source}, {self.unit} {self.places[row]}: {cause}. Nothing was imported.")

@@ -59,7 +59,7 @@ class Episodes:
         linked = np.flatnonzero((following >= 0) & ~ends & stepping)
         self._links += len(linked)
         obs = next_obs = None
-        if transitions and "next_obs" in block.columns:
+        if {"obs", "next_obs"} <= block.columns.keys():
             obs, next_obs = (_fingerprints(block.columns[name]) for name in ("obs", "next_obs"))
             self._breaks.extend((start + linked[next_obs[linked] != obs[following[linked]]]).tolist())
         derives = transitions and obs is None
@@ -95,7 +95,7 @@ class Episodes:
             later = items_of(take(block.columns["obs"], np.array([row])))[0]
             self._later_obs.setdefault(start, {})[tail.row - start] = later
 
-    def conclude(self, flagged: bool) -> None:
+    def conclude(self, flagged: bool, exported: bool) -> None:
         """Choose the unflagged ends, now that all rows are known."""
         if not self._lanes:
             return
@@ -104,7 +104,10 @@ class Episodes:
         breaks = len(self._breaks) + len(self._broken_seams)
         # Where most steps follow on from each other, one that does not starts a new episode.
         telling = 2 * breaks <= self._links
-        if self._has_ids:
+        if exported:  # each file numbers its own episodes, and steps may have left the buffer
+            cuts += self._seams + self._broken_seams + (self._breaks if telling else array("q"))
+            unexplained = 0
+        elif self._has_ids:
             notes.append("Episodes come from the id column.")
             cuts += self._broken_seams if telling else array("q")  # each file counts its episodes from 0
             unexplained = len(self._breaks) if telling else breaks

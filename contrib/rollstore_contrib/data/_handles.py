@@ -9,6 +9,7 @@ import rollstore
 from rollstore.plugins import open_argument
 from rollstore_contrib.data._blocks import rows_per_block
 from rollstore_contrib.data._exact import exported_records
+from rollstore_contrib.data._names import METADATA
 
 CACHE_BYTES = 8 << 20  # each record passes once, so a cache would only hold memory
 
@@ -26,6 +27,8 @@ def opened(buffer: Any, **settings: Any) -> contextlib.AbstractContextManager[An
         buffer = Named(os.fspath(buffer), None)
     if isinstance(buffer, Named):
         return open_argument(*buffer, cache_bytes=CACHE_BYTES, **settings)
+    if isinstance(buffer, rollstore.AsyncBuffer):
+        raise rollstore.ConfigError("import and export need a Buffer, not an AsyncBuffer")
     if hasattr(buffer, "scan"):
         return contextlib.nullcontext(buffer)
     return rollstore.open(buffer, **settings)
@@ -41,4 +44,7 @@ def buffer_records(buffer: Any) -> Iterator[dict[str, Any]]:
     """The records of another buffer, with their metadata as an exported file has it."""
     with opened(buffer, create=False) as reader:
         for batch in scanned(reader):
-            yield from (record | metadata for record, metadata in exported_records(batch))
+            if batch.present(METADATA["priority"]).all():  # an export that was opened as a JSONL buffer
+                yield from batch.records()
+            else:
+                yield from (record | metadata for record, metadata in exported_records(batch))

@@ -41,7 +41,7 @@ def import_data(
     as in `{"obs": "state"}`. `timeout` bounds each wait for room. `progress` is called with the numbers
     of records read and written.
     """
-    _check_arguments(done_means, table, query, encoding, decimal)
+    _check_arguments(mapping, done_means, table, query, encoding, decimal)
     report = ImportReport()
     options = Options(report, limits_of(limits), format, table, query, encoding, decimal)
     show = progress or (lambda read, written: None)
@@ -60,8 +60,10 @@ def import_data(
             report.records += block.length
             show(report.records, 0)
         target = target or stack.enter_context(opened(buffer))
+        if target.sharing == "private" and target is not buffer:
+            raise ConfigError("a buffer in memory would end with the import: use a file such as replay.db")
         mapper.check_shapes(target.stats()["settings"]["fields"] or {})
-        episodes.conclude(mapper.flagged)
+        episodes.conclude(mapper.flagged, mapper.exported)
         if not report.records:
             report.warnings.append("The source holds no records.")
         report.warnings += _lack_of_room(target, report.records)
@@ -77,13 +79,20 @@ def import_data(
                 start += block.length
                 yield block
 
-        Storer(target, timeout).store(
+        stored = Storer(target, timeout).store(
             finished, digest.hexdigest(), lambda written: show(report.records, written)
         )
+    if stored != report.records:
+        report.inferred.append(f"The source has {report.records:,} records, and hooks made them {stored:,}.")
+        report.records = stored
     return report
 
 
-def _check_arguments(done_means: Any, table: Any, query: Any, encoding: Any, decimal: Any) -> None:
+def _check_arguments(
+    mapping: Any, done_means: Any, table: Any, query: Any, encoding: Any, decimal: Any
+) -> None:
+    if not isinstance(mapping, Mapping | None):
+        raise ConfigError(f"mapping must be a dict such as {{'obs': 'state'}}, got {mapping!r}")
     if done_means not in (None, "terminated", "truncated"):
         raise ConfigError(f"done_means must be 'terminated' or 'truncated', got {done_means!r}")
     if decimal not in (None, ".", ","):

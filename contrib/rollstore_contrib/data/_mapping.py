@@ -30,7 +30,7 @@ class Mapper:
         self._textual: set[str] = set()
         self._numeric: set[str] = set()
         self.transitions: bool | None = None  # the first block decides
-        self.flagged = False
+        self.flagged = self.exported = False
 
     def map(self, block: Block) -> None:
         choices = self._choices(block)
@@ -99,9 +99,9 @@ class Mapper:
                 item is ABSENT for item in items_of(_column_at(block.columns, name))
             ):
                 raise ConfigError(f"--map: the records of {block.source} have no part {name!r}")
-        exported = METADATA["priority"] in block.columns and not given.keys() & VALUES
-        self.transitions = not exported and _names.holds_transitions(list(block.columns), given)
-        if not self.transitions and not exported:
+        self.exported = METADATA["priority"] in block.columns and not given.keys() & VALUES
+        self.transitions = not self.exported and _names.holds_transitions(list(block.columns), given)
+        if not self.transitions and not self.exported:
             self._note("No observations with actions were found, so the fields are kept as they are.")
 
     def _chosen(self, block: Block, choice: Choice) -> Any:

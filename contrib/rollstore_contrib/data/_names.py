@@ -144,6 +144,11 @@ def usual_choices(names: Sequence[str], given: Mapping[str, Choice]) -> dict[str
             )
         if found:
             choices[field] = found[0]
+    if "obs" not in given and "next_obs" not in choices:
+        columns = choices["obs"].columns if "obs" in choices else ()
+        if [name.casefold() for name in columns] == ["obs1", "obs2"]:
+            choose = f"choose with --map obs={columns[0]} or --map obs={','.join(columns)}"
+            raise ValueError(f"{columns[1]} could be next_obs or a part of obs: {choose}")
     if {"terminated", "truncated"} <= choices.keys():
         choices.pop("done", None)
     return choices

@@ -15,7 +15,15 @@ from typing import IO, Any
 import numpy as np
 
 from rollstore import Batch, Buffer, FullError, RecordError, WaitTimeoutError
-from rollstore_contrib.data._blocks import Block, is_dense, is_gap, items_of, rows_per_block, weight
+from rollstore_contrib.data._blocks import (
+    BLOCK_ROWS,
+    Block,
+    is_dense,
+    is_gap,
+    items_of,
+    rows_per_block,
+    weight,
+)
 from rollstore_contrib.data._episodes import NO_LANE
 from rollstore_contrib.data._names import METADATA
 
@@ -47,7 +55,9 @@ class Storer:
         self._buffer, self._timeout = buffer, timeout
         self._settings = buffer.stats()["settings"]
 
-    def store(self, blocks: Callable[[], Iterator[Block]], digest: str, done: Callable[[int], None]) -> None:
+    def store(self, blocks: Callable[[], Iterator[Block]], digest: str, done: Callable[[int], None]) -> int:
+        """Returns how many records were stored."""
+
         def writes() -> Iterator[Block]:
             return (part for block in blocks() for part in block.parts(self._rows_per_write(block)))
 
@@ -60,7 +70,7 @@ class Storer:
                         self._buffer.delete(self._write(next(first.parts(1)), attempt, number, 0))
             attempt, written, total = secrets.randbits(62), [], 0
             try:
-                for number, block in enumerate(writes()):
+                for number, block in enumerate(_with_groups_whole(writes())):
                     journal.begin(attempt, number + 1)
                     written.append(_compact(self._write(block, attempt, number, self._timeout)))
                     total += block.length
@@ -78,6 +88,7 @@ class Storer:
                     ) from None
                 raise
             journal.clear()
+        return sum(map(len, written))
 
     def _rows_per_write(self, block: Block) -> int:
         row_bytes = weight(block.columns) / block.length
@@ -101,6 +112,39 @@ class Storer:
             match = re.fullmatch(r"(?:record (\d+)[,:] )?(.*?)(?:\. Nothing was \w+\.)?", str(error), re.S)
             assert match is not None
             raise block.error(min(int(match[1] or 0), block.length - 1), match[2]) from None
+
+
+def _with_groups_whole(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Rejoins a group that was cut between two blocks, since hooks judge a group by its one write."""
+    held, held_group = None, (None, 0)
+    for block in blocks:
+        groups = _groups_of(block)
+        if held is not None:
+            count = min(_leading(groups, held_group), held_group[1] - held.length)
+            if count:
+                held = held.followed_by(block.part(0, count))
+                block, groups = block.part(count, block.length), groups[count:]
+            if not block.length:
+                continue
+            yield held
+        held, held_group = None, groups[-1] if groups else (None, 0)
+        if 0 < held_group[1] <= BLOCK_ROWS and (count := _leading(groups[::-1], held_group) % held_group[1]):
+            start = block.length - count
+            block, held = block.part(0, start), block.part(start, block.length)
+        if block.length:
+            yield block
+    if held is not None:
+        yield held
+
+
+def _groups_of(block: Block) -> list[tuple[Any, int]]:
+    """The key and size of each row's group. A size that the buffer will refuse counts as none."""
+    keys, sizes = (_plain(block.columns.get(METADATA[name], [])) for name in ("group", "group_size"))
+    return [(key, size if type(size) is int else 0) for key, size in zip(keys, sizes, strict=False)]
+
+
+def _leading(items: list[Any], value: Any) -> int:
+    return next((place for place, item in enumerate(items) if item != value), len(items))
 
 
 def _plain(column: Any) -> list[Any]:

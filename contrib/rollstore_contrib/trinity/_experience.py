@@ -1,17 +1,19 @@
 """Experiences, and how they and other items become records and come back."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import importlib.util
+import math
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from rollstore import Batch
+from rollstore import Batch, RecordError
 
 _TENSORS = "_tensors"  # the field that lists the path of each array that was a tensor
 _ITEM = "_item"  # the field for an item that is neither an experience nor a mapping
@@ -100,7 +102,7 @@ class Experience:
 _FIELDS = [field.name for field in dataclasses.fields(Experience)]
 
 
-def record_of(item: Any) -> dict[str, Any]:
+def _record_of(item: Any) -> dict[str, Any]:
     if hasattr(item, "tokens"):
         fields = {name: value for name in _FIELDS if (value := getattr(item, name, None)) is not None}
         fields |= {
@@ -114,7 +116,23 @@ def record_of(item: Any) -> dict[str, Any]:
         fields = dict(item) if isinstance(item, Mapping) else {_ITEM: item}
     tensors: list[list[Any]] = []
     record: dict[str, Any] = _plain(fields, [], tensors)
-    return record | {_TENSORS: tensors} if tensors else record
+    return record | {_TENSORS: tensors} if tensors or "eid" in record else record
+
+
+def records_of(items: Iterable[Any]) -> list[dict[str, Any]]:
+    if isinstance(items, Mapping | str | bytes) or not isinstance(items, Iterable):
+        raise RecordError(f"expected a list of items, got one {type(items).__name__}. Nothing was written.")
+    return [_record_of(item) for item in items]
+
+
+def number_in_info(record: dict[str, Any], name: str) -> float:
+    """0 if it is missing."""
+    info = record.get("info")
+    value = info.get(name) if isinstance(info, dict) else None
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(number := 0.0 if value is None else float(value)):
+            return number
+    raise RecordError(f"info[{name!r}] must be a finite number, got {value!r}. Nothing was written.")
 
 
 def _plain(value: Any, path: list[Any], tensors: list[list[Any]]) -> Any:
@@ -133,7 +151,9 @@ def items_of(batch: Batch) -> list[Any]:
 
 
 def _item_of(record: dict[str, Any]) -> Any:
-    for *parents, last in record.pop(_TENSORS, ()):
+    # What was imported from Trinity has no list, and all its vectors were tensors.
+    vectors = [[name] for name in _VECTORS if "eid" in record and isinstance(record.get(name), np.ndarray)]
+    for *parents, last in record.pop(_TENSORS, vectors):
         holder = functools.reduce(lambda outer, key: outer[key], parents, record)
         holder[last] = _tensor(holder[last])
     eid = record.get("eid")

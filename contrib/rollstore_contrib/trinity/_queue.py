@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from rollstore_contrib.trinity._config import (
     is_database_url,
     is_json_file,
 )
-from rollstore_contrib.trinity._experience import items_of, record_of
+from rollstore_contrib.trinity._experience import items_of, number_in_info, records_of
 from rollstore_contrib.trinity._stored import DBWrapper, FileWrapper
 from rollstore_contrib.trinity._wrapper import Wrapper
 
@@ -123,13 +123,15 @@ class QueueWrapper(Wrapper):
 
     async def put_batch(self, exp_list: Iterable[Any]) -> None:
         """Enqueue one group. When the queue is full, this waits or the lowest priority leaves."""
-        items = list(exp_list)
-        records = [record_of(item) for item in items]
+        items = list(exp_list) if isinstance(exp_list, Iterator) else exp_list
+        records = records_of(items)
         if not records:
             return
+        for record in records if self._mirror else ():
+            number_in_info(record, "priority")  # what the mirror refuses must not enter the queue
         if self._by_priority:
-            info = records[0].get("info", {})
-            priority = info.get("model_version", 0) - self._decay * info.get("use_count", 0)
+            version, uses = (number_in_info(records[0], name) for name in ("model_version", "use_count"))
+            priority = version - self._decay * uses
             await self._bound(spare=1)  # and back again below, since the lowest may be the newcomer
             try:
                 await self._buffer.write(records, group=next(self._groups), priority=priority)
@@ -138,7 +140,7 @@ class QueueWrapper(Wrapper):
         else:
             await self._buffer.write(records, group=next(self._groups))
         if self._mirror is not None:
-            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror.write, items)))
+            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror.write, list(items))))
 
     async def get_batch(self, batch_size: int, timeout: float | None = None) -> list[Any]:
         """`batch_size` experiences, or fewer after `timeout` seconds or at the end of the stream."""

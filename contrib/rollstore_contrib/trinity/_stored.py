@@ -18,7 +18,7 @@ from rollstore_contrib.trinity._config import (
     default_file,
     is_json_file,
 )
-from rollstore_contrib.trinity._experience import items_of, record_of
+from rollstore_contrib.trinity._experience import items_of, number_in_info, records_of
 from rollstore_contrib.trinity._wrapper import Wrapper
 
 _ACTOR_THREADS = 128  # each waiting read holds one
@@ -78,18 +78,12 @@ class _StoredWrapper(Wrapper):
         """Store all the items, or none."""
         if self._ended:
             raise rollstore.EndedError(f"the last writer has released {self._storage.name!r}")
-        records = [record_of(item) for item in data]
-        self._buffer.write(records, priority=[_priority_of(record) for record in records])
+        records = records_of(data)
+        self._buffer.write(records, priority=[number_in_info(record, "priority") for record in records])
 
     def close(self) -> None:
         """Let go of the file or the connection."""
         self._buffer.close()
-
-
-def _priority_of(record: dict[str, Any]) -> float:
-    info = record.get("info")
-    priority = info.get("priority") if isinstance(info, dict) else None
-    return float(priority) if isinstance(priority, int | float | np.number) else 0.0
 
 
 class DBWrapper(_StoredWrapper):

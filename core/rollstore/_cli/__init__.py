@@ -3,9 +3,10 @@
 import sys
 
 import typer
+from typer.main import get_command_name
 
 from rollstore._cli import backends, check, looking, repair
-from rollstore._errors import RollstoreError
+from rollstore._errors import ConfigError, RollstoreError
 from rollstore._registry import installed_plugins
 
 
@@ -27,11 +28,23 @@ def build_app() -> typer.Typer:
         app.command()(command)
     manager, failures = installed_plugins()
     for implementation in manager.hook.rollstore_commands.get_hookimpls():
+        before = list(app.registered_commands)
         try:
             implementation.function(*(app for _ in implementation.argnames))
+            _refuse_repeated_names(app)
         except Exception as error:  # a broken plugin must not take the other commands with it
+            app.registered_commands = before
             failures[implementation.plugin_name] = f"{implementation.plugin_name} failed: {error!r}"
     return app
+
+
+def _refuse_repeated_names(app: typer.Typer) -> None:
+    names = [
+        command.name or get_command_name(getattr(command.callback, "__name__", ""))
+        for command in app.registered_commands
+    ]
+    for name in {name for name in names if names.count(name) > 1}:
+        raise ConfigError(f"there is already a command {name!r}")
 
 
 def main() -> None:

@@ -8,8 +8,6 @@ from typing import Annotated
 
 import typer
 
-from rollstore._config import target_of_argument
-
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 
 
@@ -30,7 +28,7 @@ def check(
     with Console(stderr=True).status("Checking") as status, tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", folder)  # or it litters the working directory
         report = testing.check(
-            target_of_argument(storage),
+            storage,
             deep=deep,
             seed=seed,
             only=only or None,

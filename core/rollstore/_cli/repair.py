@@ -11,7 +11,7 @@ import typer
 
 from rollstore._cli.looking import BufferArgument, NameOption
 from rollstore._cli.output import AsJson, print_json, printable
-from rollstore._config import StorageConfig, make_config, target_of_argument
+from rollstore._config import StorageConfig, make_config
 from rollstore._engine import verification
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import no_such_buffer, open_replica
@@ -64,7 +64,7 @@ def compact(buffer: BufferArgument, name: NameOption = None, as_json: AsJson = F
 
 
 def _config(argument: str, name: str | None, **settings: Any) -> StorageConfig:
-    return make_config(target_of_argument(argument), settings | ({} if name is None else {"name": name}))
+    return make_config(argument, settings | ({} if name is None else {"name": name}))
 
 
 @contextlib.contextmanager

@@ -119,7 +119,8 @@ def _log_unlogged(session: Session, replica: LoggedReplica, config: StorageConfi
             if not isinstance(replica.append(session.header(entry), [chunk]), tuple):
                 problem = (
                     f"{replica.storage.label} cannot take in the records that are already in the storage: "
-                    "they do not fit, or the stream has ended"
+                    "they do not fit, or the stream has ended. It keeps its settings: to change them, open "
+                    "it without any and call reconfigure. The next opening takes in the rest"
                 )
                 if is_new:
                     raise FullError(problem)

@@ -140,3 +140,38 @@ def test_files_go_to_and_come_from_s3(imported, s3, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "s3", s3.storage_options)
     export_data(imported(ROWS)[0], f"s3://{s3.bucket}/exported/steps.parquet")
     assert_the_sample(imported(f"s3://{s3.bucket}/exported")[0])
+
+
+def steps(*positions, ends=False):
+    return [
+        {"obs": np.float32([p]), "next_obs": np.float32([p + 1]), "terminated": ends and p == positions[-1]}
+        for p in positions
+    ]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_steps_are_not_joined_across_deleted_ones(imported, tmp_path, name):
+    source = rollstore.open()
+    source.delete(source.write(steps(*range(8), ends=True), episode=0)[2:4])
+    export_data(source, tmp_path / name)
+    episodes = imported(tmp_path / name)[0].sample(2, strategy="fifo", unit="episodes", timeout=0)
+    assert (episodes["obs"].ravel().tolist(), episodes.offsets.tolist()) == ([0, 1, 4, 5, 6, 7], [0, 2, 6])
+
+
+def test_episodes_of_different_exports_stay_apart(imported, tmp_path):
+    for number, written in enumerate([[{"n": 0}, {"n": 1}], [{"n": 2, "terminated": True}]]):
+        source = rollstore.open()
+        source.write(written, episode=0)
+        export_data(source, tmp_path / "runs" / f"{number}.parquet")
+    buffer, report = imported(tmp_path / "runs")
+    assert (buffer.take(3).episodes.tolist(), report.episodes) == ([0, 0, 2], 2)
+
+
+def test_an_export_still_imports_after_it_was_opened_as_a_buffer(imported, tmp_path):
+    source = rollstore.open()
+    source.write(steps(0, 1, ends=True), episode=0, version=3)
+    export_data(source, tmp_path / "out.jsonl")
+    rollstore.open(tmp_path / "out.jsonl").close()
+    batch = imported(tmp_path / "out.jsonl")[0].take(1, unit="episodes", timeout=0)
+    assert_same(batch.records(), steps(0, 1, ends=True))
+    assert batch.versions.tolist() == [3, 3]

@@ -4,6 +4,7 @@ import pytest
 import rollstore
 from rollstore.units import Groups, NStep, Slices
 from rollstore_contrib.data import DataError, import_data
+from rollstore_contrib.hooks import DropEqualRewardGroups
 from tests.contrib.data.samples import ROWS, assert_the_sample, episode_lengths, jsonl, records
 
 
@@ -179,3 +180,30 @@ def test_an_import_does_not_continue_an_episode_of_the_handle(opened):
     buffer.write(ROWS[0], episode=0)
     import_data(ROWS, buffer)
     assert episode_lengths(buffer) == [1, 3, 2]
+
+
+def test_obs1_and_obs2_are_ambiguous_until_mapped(imported):
+    columns = {"obs1": np.zeros((2, 3)), "obs2": np.ones((2, 3)), "acts": np.zeros(2)}
+    with pytest.raises(DataError, match="--map obs=obs1 or --map obs=obs1,obs2"):
+        imported(columns)
+    assert imported(columns, mapping={"obs": "obs1"})[0].take(2)["next_obs"].tolist() == [[1] * 3] * 2
+    assert imported(columns, mapping={"obs": "obs1,obs2"})[0].take(2)["obs"].shape == (2, 6)
+
+
+@pytest.mark.parametrize(("groups", "capacity"), [(1400, None), (30, 20 * 7)])
+def test_hooks_see_whole_groups_and_the_report_counts_what_they_keep(groups, capacity):
+    rows = [{"uid": n // 7, "n": n, "reward": n % 7 if n // 7 % 3 == 0 else 0} for n in range(7 * groups)]
+    buffer = rollstore.open(hooks=[DropEqualRewardGroups()], capacity=capacity and capacity + 3)
+    report = import_data(rows, buffer, mapping={"group": "uid"})
+    kept = [n for n in range(7 * groups) if n // 7 % 3 == 0]
+    assert report.records == len(buffer) == len(kept)
+    assert buffer.take(len(kept) // 7, unit=Groups(), timeout=0)["n"].tolist() == kept
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [("queue://", {}, "would end with the import"), (None, {"mapping": ["obs=a"]}, "must be a dict")],
+)
+def test_a_pointless_target_or_a_bad_mapping_is_refused(target, options, message):
+    with pytest.raises(rollstore.ConfigError, match=message):
+        import_data(ROWS, target or rollstore.open(), **options)

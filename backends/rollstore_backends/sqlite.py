@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import sqlite
 
 from rollstore import Chunk, ConfigError, CorruptionError
-from rollstore_backends import _sql
+from rollstore_backends import _sql, _sqlite_locks
 from rollstore_backends._locks import lock_file
 from rollstore_backends._options import database_file, seconds
 
@@ -83,18 +83,37 @@ class SQLiteBackend(_sql.SqlBackend):
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"file:{quote(os.fsencode(self._file))}?mode={self._mode}"
-        connection = sqlite3.connect(
-            uri, self._lock_timeout, isolation_level=None, check_same_thread=False, uri=True
-        )
+        _sqlite_locks.connecting(self._file)
+        connection = None
         try:
+            connection = sqlite3.connect(
+                uri, self._lock_timeout, isolation_level=None, check_same_thread=False, uri=True
+            )
             connection.execute(f"PRAGMA synchronous = {self._synchronous}")
             connection.execute("PRAGMA secure_delete = OFF")  # some builds overwrite every freed page
             connection.execute(f"PRAGMA journal_size_limit = {2 * _CHECKPOINT_BYTES}")
             connection.execute(f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_BYTES // _PAGE_BYTES}")
+            if self._found_tables:
+                connection.execute("PRAGMA user_version").fetchall()
+                _sqlite_locks.hold(self._file)
         except BaseException:
-            connection.close()
+            with _sqlite_locks.disconnecting(self._file):
+                if connection is not None:
+                    connection.close()
             raise
         return connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            with _sqlite_locks.disconnecting(self._file):
+                super()._disconnect()
+
+    def _has_tables(self) -> bool:
+        if not self._found_tables:
+            with self._in_use:
+                if super()._has_tables():
+                    _sqlite_locks.hold(self._file)
+        return self._found_tables
 
     def _stored_version(self, cursor: Any) -> int | None:
         query = (

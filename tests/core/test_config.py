@@ -177,3 +177,9 @@ def test_json_file_is_a_config_unless_it_is_a_buffer(tmp_path):
         buffer.write({"path": "a field"})
     with rollstore.open(data) as buffer:
         assert buffer.take(1).records() == [{"path": "a field"}]
+
+
+def test_sharded_buffer_does_not_open_empty_without_ray(open_sqlite):
+    open_sqlite(name="replay [shard 1 of 2]")
+    with pytest.raises(ConfigError, match="stored with shards=2"):
+        open_sqlite(name="replay")

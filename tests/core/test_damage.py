@@ -289,3 +289,11 @@ def test_compact_shrinks_the_file_while_another_handle_has_it_open(tmp_path, tak
         assert json.loads(result.stdout) == {"name": "default", "records": 100 - taken}
         assert size() < (100 - taken + 3) * 100_000
         assert buffer.take(100 - taken)["serial"].tolist() == list(range(taken, 100))
+
+
+def test_salvage_keeps_the_name_and_refuses_memory(open_sqlite, tmp_path):
+    open_sqlite(name="roll").write({"n": 0})
+    (config := tmp_path / "c.yaml").write_text(f"path: {tmp_path}/buffer.db\nname: roll")
+    assert verified(config, "--salvage", tmp_path / "new.db")["salvage"]["name"] == "roll"
+    with pytest.raises(rollstore.ConfigError, match="would end"):
+        command("verify", config, "--salvage", "queue://")

@@ -1,5 +1,6 @@
 """One SQLite file under several processes."""
 
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -124,3 +125,26 @@ def test_destroy_removes_one_buffer_and_tells_its_other_handles(open_sqlite):
     with pytest.raises(rollstore.ConfigError, match=r"are 'default'$"):
         open_sqlite(name="a", create=False)
     assert numbers(kept.take(1)) == [1]
+
+
+def _write_and_close(number, path):
+    with rollstore.open(path) as buffer:
+        buffer.write({"n": number})
+
+
+@pytest.mark.skipif(not hasattr(fcntl, "F_OFD_SETLK"), reason="the second lock needs Linux")
+def test_copying_the_files_of_an_open_buffer_loses_no_later_write(open_sqlite, tmp_path):
+    buffer = open_sqlite()
+    buffer.write({"n": 0})
+    for file in tmp_path.iterdir():
+        file.read_bytes()  # costs this process its POSIX locks
+    for number in (1, 3):
+        other = multiprocessing.get_context("spawn").Process(
+            target=_write_and_close, args=(number, tmp_path / "buffer.db")
+        )
+        other.start()
+        other.join()
+        buffer.write({"n": number + 1})
+    buffer.close()
+    assert not (tmp_path / "buffer.db-wal").exists()
+    assert numbers(open_sqlite().take(5, timeout=0)) == [0, 1, 2, 3, 4]

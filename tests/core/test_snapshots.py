@@ -98,3 +98,13 @@ def test_failed_restore_can_be_run_again(tmp_path, opened, monkeypatch):
     assert numbers(opened(rollstore.restore(tmp_path / "good", tmp_path / "new.db")).take(1000)) == list(
         range(1000)
     )
+
+
+def test_snapshot_replaces_only_a_snapshot(open_sqlite, tmp_path):
+    buffer = open_sqlite()
+    for number in range(2):
+        buffer.write({"n": number})
+        buffer.snapshot(tmp_path / "saved")
+    with pytest.raises(rollstore.ConfigError, match="is not a snapshot"):
+        buffer.snapshot(tmp_path / "buffer.db")
+    assert len(open_sqlite()) == len(rollstore.restore(tmp_path / "saved")) == 2

@@ -24,7 +24,8 @@ from tests.faults.crew import processes
 from tests.support.ray_cluster import keep_on_loopback
 
 RECORDS, RECORD_BYTES = 8, 2000
-_ROUNDS_PER_SECOND = {"jsonl-s3": 2, "duckdb": 6, "duckdb-ray": 6}
+# A DuckDB file frees its chunks 2,048 at a time, and each third of the run must see a whole such cycle.
+_ROUNDS_PER_SECOND = {"jsonl-s3": 2, "duckdb": 6}
 _MB = 1e6
 
 

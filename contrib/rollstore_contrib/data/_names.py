@@ -132,6 +132,7 @@ def usual_choices(names: Sequence[str], given: Mapping[str, Choice]) -> dict[str
         single = [name for name in free if usual_field(name) == field]
         if field == "next_obs" and "obs" in choices:
             single = [name for name in single if name not in choices["obs"].columns]
+            single = single or [name for name in free if name == f"next_{choices['obs']}"]
         numbered = [parts for base, parts in stacks.items() if _FIELD_OF.get(base) == field]
         numbered = [parts for parts in numbered if field in VALUES and min(parts) <= 1]
         # A full word is surer than a letter, and the field's own name is surest.

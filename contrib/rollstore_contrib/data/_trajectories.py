@@ -10,6 +10,7 @@ from rollstore_contrib.data._blocks import Block, column_of, length_of, take
 from rollstore_contrib.data._limits import Limits
 from rollstore_contrib.data._names import FLAGS, METADATA, usual_field
 
+INFOS = ("info", "infos")
 _SEQUENCES = (list, np.ndarray)
 
 
@@ -77,13 +78,16 @@ def _is_series(value: Any) -> bool:
 
 
 def episode_block(columns: dict[str, Any], steps: int) -> Block:
-    """Observations and infos may have one more entry than there are steps: the one from the reset."""
+    """A column may have one more entry than there are steps: the one from the reset."""
     has_next = "next_obs" in map(usual_field, columns)
     for name, column in list(columns.items()):
         if length_of(column) != steps + 1:
             continue
         if usual_field(name) == "obs" and not has_next:
             columns[name], columns["next_obs"] = take(column, slice(steps)), take(column, slice(1, None))
-        elif usual_field(name) is None:
+        elif name in INFOS:
             columns[name] = take(column, slice(1, None))
+        elif usual_field(name) is None:
+            columns[name] = take(column, slice(steps))
+            columns.setdefault(f"next_{name}", take(column, slice(1, None)))
     return Block.of_columns(columns)

@@ -41,7 +41,7 @@ def verify(
             findings = verification.verify(reader)
             report |= _described(findings)
             if dest is not None:
-                report["salvage"] = _salvage(reader, findings, _config(dest, name))
+                report["salvage"] = _salvage(reader, findings, _destination(dest, config.name))
     except CorruptionError as error:
         report |= {"intact": False, "problems": [*report.get("problems", []), str(error)]}
     if as_json:
@@ -65,6 +65,14 @@ def compact(buffer: BufferArgument, name: NameOption = None, as_json: AsJson = F
 
 def _config(argument: str, name: str | None, **settings: Any) -> StorageConfig:
     return make_config(argument, settings | ({} if name is None else {"name": name}))
+
+
+def _destination(argument: str, name: str) -> StorageConfig:
+    """With the source's name, unless a config file gives another."""
+    config = _config(argument, None)
+    if not config.wrap_in_ray and config.storage_type == "queue":
+        raise ConfigError("a buffer in memory would end with this command: use a file such as rescued.db")
+    return config if config.name != StorageConfig.name else _config(argument, name)
 
 
 @contextlib.contextmanager

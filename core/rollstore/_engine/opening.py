@@ -17,6 +17,7 @@ from rollstore._engine.waiting import logger
 from rollstore._engine.writing import write_entry
 from rollstore._errors import ConfigError, FullError, RollstoreError
 from rollstore._names import check_arguments
+from rollstore._ray.shares import refuse_other_division
 from rollstore._records import intake
 from rollstore._records.batch import Batch
 from rollstore._records.codec import MOST_RECORDS
@@ -74,6 +75,8 @@ def join_buffer(session: Session, config: StorageConfig) -> None:
         replica.sync()
         before = session.number
         if not replica.state.revision:
+            if not config.wrap_in_ray and isinstance(replica, LoggedReplica):
+                refuse_other_division(config.name, 1, replica.storage.call(replica.backend.names))
             if not config.create and not _has_unlogged(replica):
                 raise no_such_buffer(replica, config)
             session.commit(entries.Configure(0, Settings().changed(given)))

@@ -65,6 +65,10 @@ def _opened(path: str, mode: str) -> Iterator[IO[bytes]]:
             with system.open(name, mode) as file:
                 yield file
             return
+        if system.exists(name):
+            with system.open(name, "rb") as old:
+                if not _MAGIC.startswith(old.read(len(_MAGIC))):
+                    raise ConfigError(f"{redact(path)} exists and is not a snapshot: choose another name")
         draft = f"{name}.{secrets.token_hex(4)}.part"
         try:
             with system.open(draft, mode) as file:
@@ -198,7 +202,7 @@ def _detach(state: State) -> None:
 def restore(session: Session, reading: Reading, path: str) -> None:
     replica = session.replica
     not_empty = ConfigError(
-        f"{session.name!r} already exists there: restore needs a new name or empty storage"
+        f"{session.name!r} already exists there: destroy it, or restore under another name"
     )
     with _opened(path, "rb") as file, session:
         snapshot = _Snapshot(file, path)

@@ -175,3 +175,11 @@ def test_an_export_still_imports_after_it_was_opened_as_a_buffer(imported, tmp_p
     batch = imported(tmp_path / "out.jsonl")[0].take(1, unit="episodes", timeout=0)
     assert_same(batch.records(), steps(0, 1, ends=True))
     assert batch.versions.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("fields", [{"rewards": 1.0, "terminated": True}, {"reward": 1.0, "done": True}])
+def test_rllib_export_refuses_to_drop_rewards_or_ends_under_other_names(tmp_path, fields):
+    source = rollstore.open()
+    source.write({"obs": 0.0, "action": 0, "next_obs": 1.0} | fields)
+    with pytest.raises(DataError, match="under those names"):
+        export_data(source, tmp_path / "episodes", format="rllib")

@@ -252,3 +252,21 @@ def test_a_buffer_named_by_its_path_gives_only_what_it_holds(imported, tmp_path,
         source.delete(source.write({"gone": 1}))
         import_data(ROWS, source)
     assert_the_sample(imported(tmp_path / name, table="mine")[0])
+
+
+def test_arrays_with_a_row_more_stay_aligned_whatever_their_names(imported, tmp_path):
+    np.savez(tmp_path / "a.npz", sensors=np.arange(4.0), values=np.arange(4) * 10, actions=np.arange(3))
+    batch = imported(tmp_path / "a.npz", mapping={"obs": "sensors"})[0].take(3)
+    found = [batch[name].tolist() for name in ("obs", "action", "next_obs", "values", "next_values")]
+    assert found == [[0, 1, 2], [0, 1, 2], [1, 2, 3], [0, 10, 20], [10, 20, 30]]
+
+
+def test_hdf5_episodes_are_found_beside_other_members(imported, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["returns"] = [1, 2]
+        for steps in (2, 3):
+            file[f"episode_{steps}/observations"] = np.arange(steps + 1.0)
+            file[f"episode_{steps}/actions"] = np.arange(steps)
+    report = imported(tmp_path / "a.h5")[1]
+    assert (report.records, report.episodes) == (5, 2)
+    assert "Left out, for being no episode: returns." in report.inferred

@@ -66,6 +66,7 @@ def rllib_steps_to_goal(on_rollstore, seed, n_step=1):
         .debugging(seed=seed)
         .build_algo()
     )
+    assert type(algorithm.local_replay_buffer).__name__.startswith("Rollstore") == on_rollstore
     algorithm.local_replay_buffer.rng = np.random.default_rng(seed)  # RLlib leaves its own buffer unseeded
     try:
         while True:
@@ -95,4 +96,5 @@ def test_rllib_learns():
 if __name__ == "__main__":
     with ray_cluster():
         for run in (sb3_steps_to_goal, rllib_steps_to_goal):
-            print(f"{run.__name__}: {run(True, seed=0)} on Rollstore, {run(False, seed=0)} on its own buffer")
+            ours, theirs = ([run(on_rollstore, seed) for seed in range(3)] for on_rollstore in (True, False))
+            print(f"{run.__name__}: {ours} on Rollstore, {theirs} on its own buffer")

@@ -15,7 +15,7 @@ from rollstore_contrib.data._cells import npy_header
 from rollstore_contrib.data._files import natural_order
 from rollstore_contrib.data._format import Format, Source
 from rollstore_contrib.data._names import METADATA, usual_field
-from rollstore_contrib.data._trajectories import episode_block
+from rollstore_contrib.data._trajectories import INFOS, episode_block
 
 Arrays = dict[tuple[str, ...], Any]
 """By path. Each has `shape` and `dtype`, and gives slices of its rows in ascending order."""
@@ -76,11 +76,15 @@ class Hdf5(Format):
             if "data" in list(root) and _is_group(root, "data"):  # robomimic
                 root = root["data"]
             names = sorted(root, key=natural_order)
-            if any(map(usual_field, names)) or not all(_is_group(root, name) for name in names):
+            groups = [name for name in names if _is_group(root, name)]
+            episodes = [name for name in groups if any(map(usual_field, root[name]))]
+            if any(map(usual_field, names)) or not (episodes or groups == names):
                 yield from _blocks(_datasets(root, (), source, set()), source)
                 return
             source.note("Each group of the file is an episode.")
-            for name in names:
+            if episodes and (others := sorted(set(names) - set(episodes))):
+                source.note(f"Left out, for being no episode: {', '.join(others)}.")
+            for name in episodes or groups:
                 for block in _blocks(_datasets(root[name], (), source, set()), source):
                     block.columns[METADATA["episode"]] = [f"{source.name} {name}"] * block.length
                     yield block
@@ -146,6 +150,8 @@ def _blocks(arrays: Arrays, source: Source) -> Iterator[Block]:
     row_bytes = sum(math.prod(arrays[path].shape[1:]) * arrays[path].dtype.itemsize for path in extra)
     source._options.limits.check("decompressed_bytes", row_bytes, "a row")
     size = rows_per_block(row_bytes)
+    # In Minari's infos, for one, only some arrays may have an entry for the reset.
+    uneven = {path[0] for path, more in extra.items() if not more}
     for start in range(0, steps, size):
         stop = min(start + size, steps)
         columns: dict[str, Any] = {}
@@ -154,6 +160,7 @@ def _blocks(arrays: Arrays, source: Source) -> Iterator[Block]:
             for parent in parents:
                 level = level.setdefault(parent, {})
             rows = column_of(arrays[*parents, name][start : stop + more])
-            # Minari's infos may or may not have an entry for the reset, each on its own.
-            level[name] = rows[1:] if more and parents and not usual_field(parents[0]) else rows
+            if more and parents and parents[0] in uneven and not usual_field(parents[0]):
+                rows = rows[1:] if parents[0] in INFOS else rows[:-1]
+            level[name] = rows
         yield episode_block(columns, stop - start)

@@ -11,6 +11,7 @@ from rollstore import Batch
 from rollstore_contrib.data._blocks import Block, column_of, items_of, length_of, take
 from rollstore_contrib.data._format import DataError
 from rollstore_contrib.data._limits import Limits
+from rollstore_contrib.data._names import FLAGS, usual_field
 from rollstore_contrib.data._pickles import array_of, plain_dtype
 from rollstore_contrib.data._report import logger
 from rollstore_contrib.data._trajectories import episode_block
@@ -66,12 +67,15 @@ def _decoded(value: Any, limits: Limits, depth: int) -> Any:
 def encode_episodes(batches: Iterator[Batch]) -> Iterator[bytes]:
     """Holds only the episodes that are under way. Those that never end are written as truncated."""
     running: dict[int, tuple[int, list[dict[str, Any]]]] = {}  # with the id of the first step
-    splits = 0
+    splits = without_rewards = 0
     for batch in batches:
         rows = zip(batch.records(), batch.ids.tolist(), batch.episodes.tolist(), strict=True)
         for step, step_id, episode in rows:
             if lacking := [name for name in ("obs", "action", "next_obs") if step.get(name) is None]:
                 raise DataError(f"record {step_id} has no {lacking[0]!r}, which RLlib's episodes need")
+            if "reward" not in step or not step.keys() & {"terminated", "truncated"}:
+                _refuse_other_names(step, step_id)
+                without_rewards += "reward" not in step
             if episode in running and not _same(running[episode][1][-1]["next_obs"], step["obs"]):
                 # RLlib keeps each observation once, so one episode could not hold both.
                 yield _encoded(*running.pop(episode))
@@ -82,6 +86,20 @@ def encode_episodes(batches: Iterator[Batch]) -> Iterator[bytes]:
     yield from itertools.starmap(_encoded, running.values())
     if splits:
         logger.warning("Episodes were cut at %d steps whose next_obs is not the next step's obs.", splits)
+    if without_rewards:
+        logger.warning("%d steps have no 'reward', and were written with 0.", without_rewards)
+
+
+def _refuse_other_names(step: dict[str, Any], step_id: int) -> None:
+    """Or its rewards would be written as 0, and its ends as truncations."""
+    has_flag = bool(step.keys() & {"terminated", "truncated"})
+    for name in step:
+        field = usual_field(name)
+        if (field == "reward" and field not in step) or (field in FLAGS and not has_flag):
+            raise DataError(
+                f"record {step_id} has {name!r}, but RLlib's episodes are made from 'reward', 'terminated' "
+                "and 'truncated': write the records under those names"
+            )
 
 
 def _same(first: Any, second: Any) -> bool:

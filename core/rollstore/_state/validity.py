@@ -14,8 +14,9 @@ def check_state(state: State) -> None:
     records = state.records
     rows = records.table.living()
     ids, places = records.table.ids[rows], records.place[rows]
-    counters = (state.next_id, state.position, state.revision, *msgspec.structs.astuple(state.totals))
-    require(all(abs(counter) < MOST_IDS for counter in counters), "counters")
+    counters = [state.next_id, state.position, state.revision, *msgspec.structs.astuple(state.totals)]
+    counters += [count for subscription in records.subscriptions.values() for count in subscription.counts]
+    require(all(abs(counter) < MOST_IDS for counter in counters) and state.revision > 0, "counters")
     require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")
     require(np.isfinite(records.priority[rows]).all(), "priorities")
     counted = rows[places != SHELVED]

@@ -258,10 +258,11 @@ class SQLiteBackend(_sql.SqlBackend):
 class _InUse:
     """A cursor, for one thread at a time. As a generator it would cost a third of a sample's catching up."""
 
-    __slots__ = ("_backend",)
+    __slots__ = ("_backend", "_cursor")
 
     def __init__(self, backend: SQLiteBackend) -> None:
         self._backend = backend
+        self._cursor: sqlite3.Cursor | None = None
 
     def __enter__(self) -> Any:
         backend = self._backend
@@ -269,7 +270,8 @@ class _InUse:
         try:
             if backend._connection is None:
                 backend._connection = backend._connect()
-            return backend._connection.cursor()
+            self._cursor = backend._connection.cursor()
+            return self._cursor
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -277,6 +279,10 @@ class _InUse:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is not None:
+                if self._cursor is not None:
+                    # Or the traceback would keep it, and with it the connection and its transaction.
+                    with contextlib.suppress(sqlite3.Error):
+                        self._cursor.close()
                 self._backend._failed(error)
         finally:
             self._backend._in_use.release()

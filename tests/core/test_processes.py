@@ -1,9 +1,11 @@
 """One SQLite file under several processes."""
 
+import contextlib
 import fcntl
 import multiprocessing
 import os
 import pickle
+import sqlite3
 
 import numpy as np
 import pytest
@@ -148,3 +150,15 @@ def test_copying_the_files_of_an_open_buffer_loses_no_later_write(open_sqlite, t
     buffer.close()
     assert not (tmp_path / "buffer.db-wal").exists()
     assert numbers(open_sqlite().take(5, timeout=0)) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/locks"), reason="it reads Linux's table of locks")
+def test_closing_a_buffer_leaves_the_locks_of_other_connections_in_the_process(open_sqlite, tmp_path):
+    buffer = open_sqlite()
+    with contextlib.closing(sqlite3.connect(tmp_path / "buffer.db")) as other:
+        other.execute("SELECT * FROM rollstore_log").fetchall()
+        buffer.close()
+        with open("/proc/locks") as table:
+            locks = [line for line in table if "POSIX" in line and f" {os.getpid()} " in line]
+        for name in ("buffer.db", "buffer.db-shm"):
+            assert any(f":{(tmp_path / name).stat().st_ino} " in line for line in locks)

@@ -95,7 +95,7 @@ def main():
         result = soak(site, arguments.seed, math.ceil(share * arguments.faults))
         lines = [
             f"{site.name}, at {time.monotonic() - began:.0f} s: {result.summary()}",
-            *result.violations[:10],
+            *result.violations[:3],
         ]
         print("\n  ".join(lines), flush=True)
         return result

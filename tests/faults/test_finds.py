@@ -1,5 +1,7 @@
 """What the long soak has found."""
 
+import sqlite3
+
 import pytest
 
 from rollstore._engine.compaction import Compaction
@@ -18,3 +20,10 @@ def test_a_waiting_write_ends_if_room_comes_while_its_handle_compacts(open_sqlit
     monkeypatch.setattr(Compaction, "is_due", make_room_and_compact)
     assert writer.write({"serial": 1}, timeout=0.1).tolist() == [1]
     assert reader.take(1)["serial"].tolist() == [1]
+
+
+def test_a_kept_error_does_not_keep_a_sqlite_file_locked(open_sqlite):
+    backend = open_sqlite()._handle.engine.replica.backend
+    with pytest.raises(sqlite3.IntegrityError) as kept, backend._writing() as cursor:
+        cursor.execute("INSERT INTO rollstore_log SELECT * FROM rollstore_log")
+    assert open_sqlite(options={"lock_timeout": 0.1}).write({"n": 0}).tolist() == [0], kept

@@ -38,7 +38,8 @@ class Reading:
     @property
     def own_uses(self) -> TableColumn:
         """This handle's samples of each record."""
-        return self._replica.state.records.table.column(self._uses_column, np.int32)
+        table = self._replica.state.records.table
+        return table.columns.get(self._uses_column) or table.column(self._uses_column, np.int32)
 
     def close(self) -> None:
         self._replica.state.records.table.columns.pop(self._uses_column, None)
@@ -52,7 +53,7 @@ class Reading:
     def sample_quickly(self, n: int) -> Batch | None:
         """The commonest read in the fewest steps. It gives just what `sample` would."""
         with self._session:
-            if not self._rows_are_ranks():
+            if self._replica.does_io and not self._rows_are_ranks():  # spares `sample` a round trip
                 return None
             self._session.catch_up()
             if not self._rows_are_ranks():
@@ -247,7 +248,7 @@ class Reading:
         meta = batch._meta = {
             "ids": records.table.ids_of(rows),
             "priorities": records.priority.peek(rows),
-            "uses": uses.astype(np.int64) if isinstance(uses, np.ndarray) else uses,
+            "uses": uses,
         }
         if records.version.values is not None:
             meta["versions"] = shown_versions(records.version[rows])

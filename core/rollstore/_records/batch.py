@@ -37,6 +37,7 @@ _METADATA: dict[str, tuple[Any, Any]] = {
     "sources": (np.int64, 0),
 }
 _DEFAULT_LIMITS = Limits()
+_NO_PATHS: frozenset[Path] = frozenset()
 
 
 class Batch:
@@ -61,7 +62,7 @@ class Batch:
             raise RecordError("Batch takes a mapping of columns; for records use Batch.from_records")
         self._columns = columns_of_mapping(columns, _DEFAULT_LIMITS)
         self._length = _common_length(self._columns)
-        self._meta, self._offsets, self._ragged = {}, None, frozenset()
+        self._meta, self._offsets, self._ragged = {}, None, _NO_PATHS
 
     @classmethod
     def from_records(cls, records: Iterable[Any]) -> "Batch":
@@ -162,7 +163,7 @@ class Batch:
     @property
     def uses(self) -> np.ndarray:
         """How often each record was leased or sampled, this read included."""
-        return self._metadata("uses")
+        return self._metadata("uses").astype(np.int64, copy=False)
 
     @property
     def probabilities(self) -> np.ndarray:
@@ -225,7 +226,7 @@ class Batch:
     def _of(cls, columns: Columns, length: int) -> "Batch":
         batch = cls.__new__(cls)
         batch._columns, batch._length = columns, length
-        batch._meta, batch._offsets, batch._ragged = {}, None, frozenset()
+        batch._meta, batch._offsets, batch._ragged = {}, None, _NO_PATHS
         return batch
 
     @classmethod

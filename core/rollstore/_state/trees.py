@@ -5,7 +5,8 @@ import numpy as np
 _BITS = 3
 _WIDTH = 1 << _BITS
 _MAX_TOP = 4096
-_BLOCK = 256
+_BLOCK_BITS = 8
+_BLOCK = 1 << _BLOCK_BITS
 _LANES = np.arange(_WIDTH)
 _ONES = np.ones(_WIDTH)
 _LANES_BEFORE = np.tri(_WIDTH, k=-1)
@@ -101,7 +102,7 @@ class MassTree(SumTree):
 
     def update(self, rows: np.ndarray, values: np.ndarray) -> None:
         super().update(rows, values)
-        self._changed[rows // _BLOCK] = True
+        self._changed[rows >> _BLOCK_BITS] = True
         if len(rows):
             place = values.argmin()
             if values[place] <= self.NEGLIGIBLE:

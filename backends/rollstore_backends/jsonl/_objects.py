@@ -20,6 +20,7 @@ from rollstore_backends.jsonl._journal import LABEL, Files, Journal
 from rollstore_backends.jsonl._ledger import Change, Ledger, Lines
 
 _REQUEST_BYTES = 4096  # reading one more segment is taken to cost as much as this many bytes
+_UPLOAD_SECONDS, _SLOWEST_BYTES_PER_SECOND = 20.0, 50_000
 
 
 class ObjectFiles(Files):
@@ -59,10 +60,15 @@ class ObjectFiles(Files):
         first = _segment(f"{self.folder}/{slot}", 1)
         return not ledger.headers or self.create(first, _frames.whole_journal(1, ledger.items()))
 
+    def upload(self, file: str, data: bytes, **options: Any) -> None:
+        if self.fs.async_impl:  # no timeout of S3's client covers its wait for "100 Continue"
+            options["timeout"] = _UPLOAD_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND
+        self.fs.pipe_file(file, data, **options)
+
     def create(self, file: str, data: bytes) -> bool:
         """False if the file is there with other content."""
         try:
-            self.fs.pipe_file(file, data, mode="create")
+            self.upload(file, data, mode="create")
         except FileExistsError:
             return self.read(file) == data  # the client repeats a request whose reply was lost
         return True
@@ -183,7 +189,7 @@ class _ObjectJournal(Journal):
         if new:
             part = f"lines/{self.ledger.newest + 1:012d}-{os.urandom(4).hex()}.jsonl"
             self._in_doubt, self._stray = True, (next(iter(new)), part)
-            self._files.fs.pipe_file(f"{self.folder}/{part}", data)
+            self._files.upload(f"{self.folder}/{part}", data)
             placed |= {key: msgspec.structs.replace(lines, part=part) for key, lines in new.items()}
         super().append(header, placed, new, data)
 

@@ -87,7 +87,7 @@ class SQLiteBackend(_sql.SqlBackend):
         connection = None
         try:
             connection = sqlite3.connect(
-                uri, self._lock_timeout, isolation_level=None, check_same_thread=False, uri=True
+                uri, timeout=self._lock_timeout, isolation_level=None, check_same_thread=False, uri=True
             )
             connection.execute(f"PRAGMA synchronous = {self._synchronous}")
             connection.execute("PRAGMA secure_delete = OFF")  # some builds overwrite every freed page

@@ -77,9 +77,9 @@ def test_an_entry_that_replay_cannot_apply_is_refused(entry):
         lambda state: state["records"]["columns"].update(unknown=["<i8", bytes(16)]),
         lambda state: state["records"]["defaults"].update(priority=float("nan")),
         lambda state: state.update(open_groups=[3]),
-        lambda state: state["subscriptions"].update(default=[2, 0, 0, 2**64 - 1, 0]),  # overflowed later
+        lambda state: state["subscriptions"].update(default=[2, 0, 0, 2**64 - 1, 0]),
         lambda state: state.update(next_id=1),
-        lambda state: state.update(revision=0),  # it was loaded again and again
+        lambda state: state.update(revision=0),
         lambda state: state.update(groups={}),
     ],
 )

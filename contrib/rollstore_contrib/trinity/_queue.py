@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -123,8 +123,7 @@ class QueueWrapper(Wrapper):
 
     async def put_batch(self, exp_list: Iterable[Any]) -> None:
         """Enqueue one group. When the queue is full, this waits or the lowest priority leaves."""
-        items = list(exp_list) if isinstance(exp_list, Iterator) else exp_list
-        records = records_of(items)
+        records = records_of(exp_list)
         if not records:
             return
         for record in records if self._mirror else ():
@@ -140,7 +139,7 @@ class QueueWrapper(Wrapper):
         else:
             await self._buffer.write(records, group=next(self._groups))
         if self._mirror is not None:
-            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror.write, list(items))))
+            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror._store, records)))
 
     async def get_batch(self, batch_size: int, timeout: float | None = None) -> list[Any]:
         """`batch_size` experiences, or fewer after `timeout` seconds or at the end of the stream."""

@@ -78,7 +78,9 @@ class _StoredWrapper(Wrapper):
         """Store all the items, or none."""
         if self._ended:
             raise rollstore.EndedError(f"the last writer has released {self._storage.name!r}")
-        records = records_of(data)
+        self._store(records_of(data))
+
+    def _store(self, records: list[dict[str, Any]]) -> None:
         self._buffer.write(records, priority=[number_in_info(record, "priority") for record in records])
 
     def close(self) -> None:

@@ -38,8 +38,7 @@ class Reading:
     @property
     def own_uses(self) -> TableColumn:
         """This handle's samples of each record."""
-        table = self._replica.state.records.table
-        return table.columns.get(self._uses_column) or table.column(self._uses_column, np.int32)
+        return self._replica.state.records.table.column(self._uses_column, np.int32)
 
     def close(self) -> None:
         self._replica.state.records.table.columns.pop(self._uses_column, None)
@@ -71,8 +70,7 @@ class Reading:
     def _rows_are_ranks(self) -> bool:
         """Whether any row from the first to the last may be sampled now, with nobody to tell."""
         records, settings = self._replica.state.records, self._replica.state.settings
-        in_a_run = records.count == records.table.end - records.table.first
-        return in_a_run and records.count >= (settings.min_size or 1) and not settings.shares_samples
+        return records.in_a_run and records.count >= (settings.min_size or 1) and not settings.shares_samples
 
     def _until(
         self, attempt: Callable[[Read, bool], T | int], read: Read, timeout: float, leasing: bool

@@ -137,7 +137,8 @@ class RollstoreActor:
         with contextlib.suppress(OSError):  # another node may lack it
             os.chdir(self._plan.directory)
         replica = open_replica(config, self._plan.factory, time.monotonic)
-        backend, replica.pools.lends = replica.backend, True
+        replica.pools.lends = True
+        backend = replica.backend
         if self._restarted and not backend.durable and backend.sharing in ("private", "process"):
             replica.close()
             raise BackendError(

@@ -95,6 +95,11 @@ class Records:
         return self.count - self.groups.followers
 
     @property
+    def in_a_run(self) -> bool:
+        """Whether every row from the first to the last is stored and not shelved."""
+        return self.count == self.table.end - self.table.first
+
+    @property
     def any_leased(self) -> bool:
         return any(subscription.counts[LEASED] for subscription in self.subscriptions.values())
 

@@ -59,7 +59,7 @@ def _evicts_from_the_front(state: State) -> bool:
         settings.on_full == "evict"
         and settings.evict == "oldest"
         and not (settings.max_bytes or settings.max_groups or records.consumed or records.groups.in_use)
-        and records.count == records.table.end - records.table.first
+        and records.in_a_run
         and not records.any_leased
     )
 

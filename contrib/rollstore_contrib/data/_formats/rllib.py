@@ -73,9 +73,8 @@ def encode_episodes(batches: Iterator[Batch]) -> Iterator[bytes]:
         for step, step_id, episode in rows:
             if lacking := [name for name in ("obs", "action", "next_obs") if step.get(name) is None]:
                 raise DataError(f"record {step_id} has no {lacking[0]!r}, which RLlib's episodes need")
-            if "reward" not in step or not step.keys() & {"terminated", "truncated"}:
-                _refuse_other_names(step, step_id)
-                without_rewards += "reward" not in step
+            _refuse_other_names(step, step_id)
+            without_rewards += "reward" not in step
             if episode in running and not _same(running[episode][1][-1]["next_obs"], step["obs"]):
                 # RLlib keeps each observation once, so one episode could not hold both.
                 yield _encoded(*running.pop(episode))

@@ -68,6 +68,18 @@ class Backend(ABC):
         self.append(header, chunks)
         return self.headers(start, limit)
 
+    def append_after(
+        self, known: tuple[int, bytes], header: bytes, chunks: Mapping[str, Chunk], limit: int
+    ) -> Sequence[tuple[int, bytes]] | None:
+        """`append_and_read` from the position of `known`, but only if the log still holds that very header.
+
+        Otherwise store nothing and return None: the log was trimmed, or belongs to a new buffer of this
+        name. This default looks first. Override it to look and append in one atomic step.
+        """
+        if [tuple(found) for found in self.headers(known[0], 1)] != [known]:
+            return None
+        return self.append_and_read(header, chunks, known[0], limit)
+
     def wait(self, position: int, timeout: float) -> None:
         """Return once there may be a header after `position`, and within `timeout` seconds.
 

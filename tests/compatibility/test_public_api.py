@@ -1,6 +1,7 @@
 """Pins what users may rely on. Lines may be added to public_api.txt; a released one is never changed.
 
-`python -m tests.compatibility.test_public_api` prints the present list.
+A signature that gains a parameter with a default gets a second line beside its released one.
+`python -m tests.compatibility.test_public_api` adds the lines that are missing.
 """
 
 import ast
@@ -15,12 +16,15 @@ import typer.main
 from rollstore._cli import build_app
 
 ROOT = Path(__file__).resolve().parents[2]
-PINNED = Path(__file__).with_name("public_api.txt")
 NEED_TORCH = (
     "rollstore_contrib.trainers.torch",
     "rollstore_contrib.trainers.rllib",
     "rollstore_contrib.trainers.sb3",
 )
+
+
+def pinned_lines():
+    return Path(__file__).with_name("public_api.txt").read_text().splitlines()
 
 
 def public_modules():
@@ -71,16 +75,61 @@ def command_lines():
         )
 
 
+def _parameters(line):
+    """A line's positional parameters, and its keyword-only ones, each with its default."""
+    found = ast.parse(f"def f({line.partition('(')[2]}: pass").body[0].args
+    positional = [*found.posonlyargs, *found.args]
+    defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults
+
+    def described(parameters, values):
+        return [(each.arg, value and ast.dump(value)) for each, value in zip(parameters, values, strict=True)]
+
+    rest = [("*", found.vararg is not None), ("**", found.kwarg is not None)]
+    return described(positional, defaults), dict(described(found.kwonlyargs, found.kw_defaults) + rest)
+
+
+def still_holds(pinned, present):
+    """Whether every call that the pinned line allowed means the same under the present one."""
+    if pinned == present or "(" not in pinned or pinned.partition("(")[0] != present.partition("(")[0]:
+        return pinned == present
+    plain = (re.sub(r"<[^<>]*>", lambda found: repr(found[0]), line) for line in (pinned, present))
+    (old, old_keywords), (new, new_keywords) = map(_parameters, plain)
+    added = new[len(old) :] + [each for each in new_keywords.items() if each[0] not in old_keywords]
+    kept = new[: len(old)] == old and old_keywords.items() <= new_keywords.items()
+    return kept and all(default is not None for _, default in added)
+
+
+def assert_as_pinned(present, pinned):
+    assert not [old for old in pinned if old not in present and not any(still_holds(old, n) for n in present)]
+    assert not present - pinned, "add these lines to public_api.txt"
+
+
+@pytest.mark.parametrize(
+    ("present", "holds"),
+    [
+        ("f(a, b=1, *, c=2, d=None)", True),
+        ("f(a, b=1, e=0, *, c=2)", True),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=2, *, c=2)", False),
+        ("f(a, e=0, b=1, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(a, b=1)", False),
+        ("g(a, b=1, *, c=2)", False),
+    ],
+)
+def test_the_pin_allows_only_new_parameters_with_defaults(present, holds):
+    assert still_holds("f(a, b=1, *, c=2)", present) == holds
+
+
 def test_public_names_signatures_and_flags_are_as_pinned():
     present = {*lines_of(name for name in public_modules() if name not in NEED_TORCH), *command_lines()}
-    assert present == {line for line in PINNED.read_text().splitlines() if not line.startswith(NEED_TORCH)}
+    assert_as_pinned(present, {line for line in pinned_lines() if not line.startswith(NEED_TORCH)})
 
 
 @pytest.mark.torch
 def test_public_names_of_the_trainers_are_as_pinned():
-    assert set(lines_of(NEED_TORCH)) == {
-        line for line in PINNED.read_text().splitlines() if line.startswith(NEED_TORCH)
-    }
+    pinned = {line for line in pinned_lines() if line.startswith(NEED_TORCH)}
+    assert_as_pinned(set(lines_of(NEED_TORCH)), pinned)
 
 
 @pytest.mark.parametrize("folder", ["backends", "contrib"])
@@ -96,4 +145,5 @@ def test_plugins_import_only_public_names_of_the_core(folder):
 
 
 if __name__ == "__main__":
-    print(*lines_of(public_modules()), *command_lines(), sep="\n")
+    lines = sorted({*pinned_lines(), *lines_of(public_modules()), *command_lines()})
+    Path(__file__).with_name("public_api.txt").write_text("\n".join(lines) + "\n")

@@ -62,7 +62,9 @@ class LoggedReplica(Replica):
         self._own = Ticket(header.handle, header.number)
         keyed = dict(zip(chunk_keys(*self._own, len(chunks)), chunks, strict=True))
         data = entries.encode_header(header)
-        self._follow(self.storage.call(self.backend.append_and_read, data, keyed, self.state.position, _PAGE))
+        while (page := self._send(data, keyed)) is None:
+            self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
+        self._follow(page)
         if isinstance(header.entry, entries.Leave):
             return 0
         handle = self.state.handles.get(header.handle)
@@ -71,6 +73,12 @@ class LoggedReplica(Replica):
                 f"{self.storage.label}: the log lacks an entry that was just appended to it"
             )
         return handle.outcome
+
+    def _send(self, data: bytes, chunks: dict[str, Chunk]) -> Page | None:
+        if not self.state.position:
+            return self.storage.call(self.backend.append_and_read, data, chunks, 0, _PAGE)
+        known = (self.state.position, self._last_header)
+        return self.storage.call(self.backend.append_after, known, data, chunks, _PAGE)
 
     def tidy(self, next_header: Callable[[entries.Entry], Header], at_once: bool = False) -> None:
         try:

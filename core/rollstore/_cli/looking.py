@@ -147,6 +147,7 @@ def _fields(record: dict[Any, Any], prefix: str = "  ") -> Iterator[tuple[str, s
 
 
 def _preview(value: Any) -> str:
-    with np.printoptions(precision=4, threshold=16, edgeitems=3, legacy="1.25"):
+    # `legacy` prints a scalar without its type. NumPy 1.26 knows no later style than this one.
+    with np.printoptions(precision=4, threshold=16, edgeitems=3, legacy="1.21"):
         text = " ".join(str(value).split()) if isinstance(value, np.ndarray) else repr(value)
     return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:_PREVIEW_CHARACTERS]}..."

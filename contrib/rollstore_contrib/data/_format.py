@@ -45,12 +45,18 @@ class Source:
         self.name = name
         self.file = file
         self.line = 0  # errors name it, where it is not 0
-        self._options = options
-        self._unit = "line"
+        self.options = options
+        self.unit = "line"  # what `line` counts
 
-    def lines(self) -> Iterator[str]:
-        """The text from its start, a line at a time, with line ends as they are. Keeps `line` up to date."""
-        limits = self._options.limits
+    def lines(self, size: int | None = None) -> Generator[str]:
+        """The text from its start, a line at a time, with line ends as they are. Keeps `line` up to date.
+
+        With `size`, a longer line comes in pieces of that many characters.
+        """
+        if size is not None:
+            yield from self._pieces(size)
+            return
+        limits = self.options.limits
         pieces = self._pieces(limits.line_bytes + 1)
         for number in itertools.count(1):
             self.line = number  # before the read, which may fail
@@ -62,16 +68,16 @@ class Source:
 
     def note(self, sentence: str) -> None:
         """Tell the user what was inferred."""
-        add_once(self._options.report.inferred, sentence)
+        add_once(self.options.report.inferred, sentence)
 
     def warn(self, sentence: str) -> None:
         """Tell the user of something that may be wrong."""
-        add_once(self._options.report.warnings, f"{self.name}: {sentence}")
+        add_once(self.options.report.warnings, f"{self.name}: {sentence}")
 
     def _pieces(self, size: int) -> Generator[str]:
         """Lines, of which the long ones come in pieces of `size` characters."""
-        encoding = self._options.encoding or self._encoding()
-        guessed = encoding == "utf-8-sig" and not self._options.encoding
+        encoding = self.options.encoding or self._encoding()
+        guessed = encoding == "utf-8-sig" and not self.options.encoding
         self.file.seek(0)
         reader = io.TextIOWrapper(self.file, encoding, "surrogateescape" if guessed else "strict", "")
         seen: set[str] = set()

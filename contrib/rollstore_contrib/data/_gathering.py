@@ -28,7 +28,7 @@ def gathered(items: Iterable[Any], source: Source) -> Iterator[Block]:
     except RollstoreError:
         raise
     except Exception as error:
-        place = f"{source.name}, {source._unit} {source.line}" if source.line else source.name
+        place = f"{source.name}, {source.unit} {source.line}" if source.line else source.name
         cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
         raise DataError(f"{place}: {redact(cause).rstrip('. ')}. Nothing was imported.") from error
 
@@ -39,7 +39,7 @@ def _blocks(items: Iterable[Any], source: Source) -> Iterator[Block]:
     size = 0
 
     def placed(block: Block, places: list[int]) -> Block:
-        return dataclasses.replace(block, unit=source._unit, places=places) if any(places[:1]) else block
+        return dataclasses.replace(block, unit=source.unit, places=places) if any(places[:1]) else block
 
     for item in itertools.chain(_expanded(items, source), [Block({}, 0)]):
         if not isinstance(item, Block):
@@ -67,7 +67,7 @@ def _expanded(items: Iterable[Any], source: Source) -> Iterator[Mapping[str, Any
             yield _exact.restored_record(item)
         elif is_trajectory(item):
             source.note("Each record holds many steps, which became one record each.")
-            yield from steps_of(item, f"{source.name} {number}", source._options.limits)
+            yield from steps_of(item, f"{source.name} {number}", source.options.limits)
         else:
             yield item
 

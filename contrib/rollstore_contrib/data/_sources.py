@@ -59,7 +59,7 @@ def _is_database(text: str, options: Options) -> bool:
 
 
 def _items(given: Any, source: Source) -> Iterator[Any]:
-    options, library = source._options, type(given).__module__.partition(".")[0]
+    options, library = source.options, type(given).__module__.partition(".")[0]
     if hasattr(given, "update_priorities"):
         yield from buffer_records(given)
     elif isinstance(given, str) or library == "sqlalchemy":

@@ -27,7 +27,7 @@ class Npz(Format):
     def read(self, source: Source) -> Iterator[Block]:
         with zipfile.ZipFile(source.file) as archive, contextlib.ExitStack() as stack:
             size = sum(member.file_size for member in archive.infolist())
-            source._options.limits.check("archive_bytes", size, "the archive")
+            source.options.limits.check("archive_bytes", size, "the archive")
             arrays: Arrays = {}
             for name in archive.namelist():
                 file = stack.enter_context(archive.open(name))
@@ -47,7 +47,7 @@ class _Npy:
         self._held = np.empty((0, *self.shape[1:]), self.dtype)
         if fortran and len(self.shape) > 1:  # its rows are spread over the whole file
             size = math.prod(self.shape) * self.dtype.itemsize
-            source._options.limits.check("decompressed_bytes", size, f"the Fortran-ordered array {name}")
+            source.options.limits.check("decompressed_bytes", size, f"the Fortran-ordered array {name}")
             self._held = self._read(self.shape[::-1]).T
 
     def _read(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -67,7 +67,7 @@ class Hdf5(Format):
     suffixes = (".hdf5", ".h5", ".hdf")
 
     def read(self, source: Source) -> Iterator[Block]:
-        h5py, table = require("h5py", "HDF5"), source._options.table
+        h5py, table = require("h5py", "HDF5"), source.options.table
         with h5py.File(source.file, "r") as file:
             root = file
             for name in filter(None, (table or "").split("/")):
@@ -105,7 +105,7 @@ def _members(group: Any) -> dict[str, Any]:
 
 
 def _datasets(group: Any, path: tuple[str, ...], source: Source, seen: set[Any]) -> Arrays:
-    limits = source._options.limits
+    limits = source.options.limits
     found: Arrays = {}
     limits.check("depth", len(path), "the nesting")
     if group.id in seen:
@@ -148,7 +148,7 @@ def _blocks(arrays: Arrays, source: Source) -> Iterator[Block]:
     if skipped := ["/".join(path) for path in arrays if path not in extra]:
         source.note(f"Left out, for not having a row for each record: {', '.join(skipped)}.")
     row_bytes = sum(math.prod(arrays[path].shape[1:]) * arrays[path].dtype.itemsize for path in extra)
-    source._options.limits.check("decompressed_bytes", row_bytes, "a row")
+    source.options.limits.check("decompressed_bytes", row_bytes, "a row")
     size = rows_per_block(row_bytes)
     # In Minari's infos, for one, only some arrays may have an entry for the reset.
     uneven = {path[0] for path, more in extra.items() if not more}

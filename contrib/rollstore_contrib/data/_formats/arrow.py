@@ -44,10 +44,10 @@ class ArrowFile(Format):
 
 def read_table(table: Any, source: Source) -> Iterator[Any]:
     """`table` is a Table or a RecordBatch."""
-    limits, names = source._options.limits, table.schema.names
+    limits, names = source.options.limits, table.schema.names
     if len(set(names)) < len(names):
         raise ValueError(f"two columns are named {max(names, key=names.count)!r}")
-    source._unit = "row"
+    source.unit = "row"
     size = rows_per_block(table.nbytes / max(table.num_rows, 1))
     for start in range(0, table.num_rows, size):
         part = table.slice(start, size)

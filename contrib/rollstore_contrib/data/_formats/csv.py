@@ -40,7 +40,7 @@ class Csv(Format):
     suffixes = (".csv", ".tsv", ".tab")
 
     def read(self, source: Source) -> Iterator[dict[str, Any]]:
-        csv.field_size_limit(max(csv.field_size_limit(), min(source._options.limits.line_bytes, 2**31 - 1)))
+        csv.field_size_limit(max(csv.field_size_limit(), min(source.options.limits.line_bytes, 2**31 - 1)))
         table = _Table(source)
         types = _Types(table, source)
         readers = [types.reader(index) for index in range(len(table.names))]
@@ -162,7 +162,7 @@ class _Types:
     """A column is numbers, flags or structures only if all of its cells are. Otherwise it is text."""
 
     def __init__(self, table: _Table, source: Source) -> None:
-        self._source, self._limits = source, source._options.limits
+        self._source, self._limits = source, source.options.limits
         self._names = table.names
         self._kinds: list[dict[str, tuple[int, str]]] = [{} for _ in table.names]  # with the first example
         self._counts_rows = True
@@ -179,7 +179,7 @@ class _Types:
         elif held is not None:
             self._learn(*held)
         self._warn_of_stray_text(count)
-        self._mark = source._options.decimal or self._decimal_mark(table.delimiter)
+        self._mark = source.options.decimal or self._decimal_mark(table.delimiter)
 
     def _learn(self, row: list[str], line: int) -> None:
         for index, (cell, kinds) in enumerate(zip(row, self._kinds, strict=True)):

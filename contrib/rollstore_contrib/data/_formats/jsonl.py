@@ -27,7 +27,7 @@ class Jsonl(Format):
     suffixes = (".jsonl", ".json", ".ndjson")
 
     def read(self, source: Source) -> Iterator[Any]:
-        with contextlib.closing(source._pieces(_PIECE)) as pieces:
+        with contextlib.closing(source.lines(_PIECE)) as pieces:
             start = next((piece.strip(_BLANK) for piece in pieces if piece.strip(_BLANK)), "")
         by_line = start.startswith("{") and (start.endswith("}") or len(start) > _PIECE // 2)
         values = _line_values(source) if by_line else _Stream(source).values()
@@ -55,7 +55,7 @@ class Jsonl(Format):
 def _line_values(source: Source) -> Iterator[Any]:
     for line in source.lines():
         if text := line.strip(_BLANK):
-            yield json_value(text.removesuffix(","), source._options.limits)
+            yield json_value(text.removesuffix(","), source.options.limits)
 
 
 def _whole_document(document: dict[str, Any], source: Source) -> Iterator[Any]:
@@ -77,7 +77,7 @@ def _whole_document(document: dict[str, Any], source: Source) -> Iterator[Any]:
         source.line = 0
         yield Block.of_columns({name: [rows[key] for key in values[0]] for name, rows in document.items()})
     elif is_trajectory(document, alone=True):
-        yield from steps_of(document, source.name, source._options.limits)
+        yield from steps_of(document, source.name, source.options.limits)
     else:
         yield document
 
@@ -86,8 +86,8 @@ class _Stream:
     """Decodes one value at a time, so that an array need not fit in memory."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._limits = source, source._options.limits
-        self._pieces = source._pieces(_PIECE)
+        self._source, self._limits = source, source.options.limits
+        self._pieces = source.lines(_PIECE)
         self._decoder = json.JSONDecoder()
         self._text, self._position, self._line = "", 0, 1
 

@@ -35,7 +35,7 @@ class Parquet(Format):
             columns = [group.column(number) for number in range(group.num_columns)]
             size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
             row_bytes = size // max(group.num_rows, 1)
-            source._options.limits.check("decompressed_bytes", row_bytes, "a row")
+            source.options.limits.check("decompressed_bytes", row_bytes, "a row")
             for batch in file.iter_batches(rows_per_block(row_bytes), [index], use_threads=False):
                 yield from read_table(batch, source)
 

@@ -38,8 +38,8 @@ class Sqlite(Format):
 
 def read_database(database: Any, source: Source) -> Iterator[Any]:
     """`database` is a URL, an Engine or a Connection. Nothing is ever committed."""
-    options = source._options
-    source._unit = "row"
+    options = source.options
+    source.unit = "row"
     with contextlib.ExitStack() as stack:
         try:
             connection = _connect(database, stack)
@@ -103,7 +103,7 @@ def _find(inspector: sa.Inspector, tables: list[str], wanted: str | None) -> tup
 
 
 def _select(inspector: sa.Inspector, tables: list[str], source: Source) -> Any:
-    wanted = source._options.table
+    wanted = source.options.table
     own_rows = [name for name in tables if not (name.endswith("_blob") and name[:-5] in tables)]
     if wanted is None and len(own_rows) == 1:
         wanted = own_rows[0]

@@ -1,14 +1,15 @@
-"""Checks on URLs and options that several backends need."""
+"""Checks on paths, options and settings that several backends need."""
 
+import logging
 import math
 import os
 import re
-from urllib.parse import urlsplit
 
 from rollstore import Backend, ConfigError
 
 TIMEOUT = 4.0
 """The seconds that a server may stay silent, by default."""
+_warned: set[str] = set()
 
 
 def seconds(option: str, value: object) -> float:
@@ -33,17 +34,17 @@ def database_file(path: str, example: str, create: bool) -> str:
     return file
 
 
-def check_server_url(url: str, example: str) -> None:
-    """Refuse what a driver would misread. It would take a piece of the password for the host, and show it."""
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        parts = None
-    if parts is None or "://" not in url:
-        raise ConfigError(f"the path must be a URL such as {example}")
-    if url.count("@") > min(parts.netloc.count("@"), 1):
-        raise ConfigError("in the user, password and query of a URL, write @ / ? # as %40 %2F %3F %23")
-    for address in parts.netloc.rpartition("@")[2].split(","):
-        port = address.rpartition("]")[2].partition(":")[2]
-        if port and not (port.isdecimal() and int(port) < 1 << 16):
-            raise ConfigError(f"the port must be a number below 65536, as in {example}")
+def is_writable(file: str) -> bool:
+    """Whether this process may change the file, and put the database's log beside it."""
+    return may_change(file) and may_change(os.path.dirname(file))
+
+
+def may_change(path: str) -> bool:
+    return os.access(path, os.W_OK, effective_ids=True) or not os.path.exists(path)
+
+
+def warn_once(message: str) -> None:
+    """For a server's settings, which every handle on that server would find again."""
+    if message not in _warned:
+        _warned.add(message)
+        logging.getLogger("rollstore").warning(message)

@@ -13,11 +13,13 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
 
-from rollstore import Backend, Chunk, ConfigError
+from rollstore import Chunk, ConfigError
+from rollstore_backends._guard import GuardedBackend, LogChanged, Page
 
 SCHEMA_VERSION = 1
 _BYTES = sa.LargeBinary(2**32 - 1)  # the length makes MySQL choose LONGBLOB; others ignore it
 _KEYS_PER_STATEMENT = 32
+HEADERS_PER_LOOK = 64  # few, since other writers may wait while these are read
 Row = Mapping[str, Any]
 
 
@@ -86,7 +88,7 @@ class _Statement:
 _compiled: dict[tuple[type, str, int], _Statement] = {}
 
 
-class SqlBackend(Backend):
+class SqlBackend(GuardedBackend):
     """A subclass says how to connect, and how to make a transaction the only one that appends."""
 
     durable = True
@@ -99,7 +101,6 @@ class SqlBackend(Backend):
     def __init__(self, path: str, name: str, *, create: bool) -> None:
         super().__init__(path, name)
         self._buffer = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big", signed=True)
-        self._connection: Any = None
         self._found_tables = False
         try:
             if not self._has_tables() and create:
@@ -109,10 +110,6 @@ class SqlBackend(Backend):
             self.close()
             raise
 
-    def _connect(self) -> Any:
-        """A DB-API connection in autocommit mode, for the `_cursor` below."""
-        raise NotImplementedError
-
     @abstractmethod
     def _stored_version(self, cursor: Any) -> int | None:
         """None before `_set_up`. Changes nothing, and raises a ConfigError for another program's data."""
@@ -121,29 +118,13 @@ class SqlBackend(Backend):
     def _set_up(self) -> None:
         """Create the tables, while other handles may be doing the same."""
 
+    @abstractmethod
     def _cursor(self) -> contextlib.AbstractContextManager[Any]:
-        """After a failure the next call gets a new connection, which also ends any transaction."""
-        return self._plain_cursor()
-
-    @contextlib.contextmanager
-    def _plain_cursor(self) -> Iterator[Any]:
-        if self._connection is None:
-            self._connection = self._connect()
-        try:
-            yield self._connection.cursor()
-        except BaseException:
-            self._disconnect()
-            raise
+        """In autocommit mode. After a failure the next call gets a new connection, with no transaction."""
 
     def _writing(self) -> contextlib.AbstractContextManager[Any]:
         """A cursor for changes. The `append` below needs it to be in a transaction that excludes others."""
         return self._cursor()
-
-    def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            with contextlib.suppress(Exception):  # it may be broken already
-                connection.close()
 
     def _has_tables(self) -> bool:
         if not self._found_tables:
@@ -201,15 +182,32 @@ class SqlBackend(Backend):
     def _newest(self, cursor: Any) -> int:
         return int(self._run(cursor, "newest").fetchall()[0][0] or 0)
 
+    def _next_position(self, cursor: Any) -> int | None:
+        """None if the log fails the guard."""
+        if guard := self._guard:
+            guard.page = self._headers(cursor, guard.position, HEADERS_PER_LOOK)
+            if not guard.allows(guard.page):
+                return None
+            if len(guard.page) < HEADERS_PER_LOOK:
+                return guard.page[-1][0] + 1
+        return self._newest(cursor) + 1
+
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
         rows = self._rows(chunks)
         with self._writing() as cursor:
-            position = self._newest(cursor) + 1
-            if position == 1:
-                self._run(cursor, "add_buffer", name=self.name.encode())
-            self._add_chunks(cursor, rows)
-            self._run(cursor, "add_header", position=position, header=header)
-        return position
+            if position := self._next_position(cursor):
+                if position == 1:
+                    self._run(cursor, "add_buffer", name=self.name.encode())
+                self._add_chunks(cursor, rows)
+                self._run(cursor, "add_header", position=position, header=header)
+                return position
+        raise LogChanged
+
+    def append_and_read(self, header: bytes, chunks: Mapping[str, Chunk], start: int, limit: int) -> Page:
+        position = self.append(header, chunks)
+        if self._guard and self._guard.page_ends_before(position):
+            return [*self._guard.page, (position, header)][:limit]
+        return self.headers(start, limit)
 
     def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
         if not self._has_tables():
@@ -257,6 +255,3 @@ class SqlBackend(Backend):
         if self._has_tables():
             with self._writing() as cursor:
                 self._clear(cursor)
-
-    def close(self) -> None:
-        self._disconnect()

@@ -4,13 +4,15 @@ An append counts up its buffer's row, and the lock on that row puts commits in t
 Each backend takes the lock and commits in one request, so that a client that stalls cannot hold up the rest.
 """
 
+import contextlib
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from rollstore_backends._options import TIMEOUT, check_server_url, seconds
+from rollstore_backends._options import TIMEOUT, seconds
+from rollstore_backends._server_urls import check_server_url
 from rollstore_backends._sql import SqlBackend, key_column, table, value_column
 
 _DESTROY_SECONDS = 600.0
@@ -25,6 +27,7 @@ class SqlServerBackend(SqlBackend):
 
     _current_schema: ClassVar[str]
     _example: ClassVar[str]
+    _begin: ClassVar[str] = "BEGIN"
 
     def __init__(
         self,
@@ -39,11 +42,35 @@ class SqlServerBackend(SqlBackend):
         self._address = self._address_in(path)
         self._timeout = seconds("timeout", timeout)
         self._connect_args = dict(connect_args or {})
+        self._connection: Any = None
         super().__init__(path, name, create=create)
 
     @abstractmethod
     def _address_in(self, url: str) -> dict[str, Any]:
         """The URL as keywords for the driver."""
+
+    @abstractmethod
+    def _connect(self) -> Any:
+        """A DB-API connection in autocommit mode."""
+
+    @contextlib.contextmanager
+    def _cursor(self) -> Iterator[Any]:
+        if self._connection is None:
+            self._connection = self._connect()
+        try:
+            yield self._connection.cursor()
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with contextlib.suppress(Exception):  # it may be broken already
+                connection.close()
+
+    def close(self) -> None:
+        self._disconnect()
 
     def _stored_version(self, cursor: Any) -> int | None:
         # The database may hold anything else, as long as these names are free or ours.
@@ -62,7 +89,7 @@ class SqlServerBackend(SqlBackend):
         self._disconnect()
         try:
             with self._cursor() as cursor:
-                cursor.execute("BEGIN")
+                cursor.execute(self._begin)
                 self._clear(cursor)
                 cursor.execute("COMMIT")
         finally:

@@ -16,7 +16,7 @@ from duckdb_sqlalchemy import Dialect
 
 from rollstore import Chunk, ConfigError, CorruptionError
 from rollstore_backends import _sql
-from rollstore_backends._options import database_file
+from rollstore_backends._options import database_file, is_writable
 from rollstore_backends._sql import table, value_column
 
 __all__ = ["DuckDBBackend"]
@@ -119,7 +119,7 @@ class DuckDBBackend(_sql.SqlBackend):
         with self._file.lock:
             self._file.users.add(self)
             super().__init__(f"duckdb:///{file}", name, create=create)
-            if create:
+            if create and is_writable(file):
                 self._claim()
 
     def _claim(self) -> None:

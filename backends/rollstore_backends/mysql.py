@@ -1,5 +1,7 @@
 """Buffers in a MySQL or MariaDB database, shared over the network."""
 
+import contextlib
+import hashlib
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +11,11 @@ from sqlalchemy.dialects import mysql
 from sqlalchemy.dialects.mysql.pymysql import MySQLDialect_pymysql
 
 from rollstore import Chunk, ConfigError
+from rollstore.plugins import redact
 from rollstore_backends import _sql
+from rollstore_backends._guard import LogChanged
+from rollstore_backends._options import TIMEOUT, warn_once
+from rollstore_backends._server_urls import logging_in, reading_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
 __all__ = ["MySQLBackend"]
@@ -30,6 +36,25 @@ INSERT INTO rollstore_buffers (buffer, name, newest) VALUES (%(buffer)s, %(name)
 INSERT INTO rollstore_log (buffer, position, header) VALUES (%(buffer)s, LAST_INSERT_ID(), %(header)s);
 COMMIT
 """
+_BEGIN_AND_LOOK = f"""
+BEGIN;
+SELECT position, header FROM rollstore_log WHERE buffer = %(buffer)s AND position >= %(known)s
+ORDER BY position LIMIT {_sql.HEADERS_PER_LOOK}
+"""
+# This looks again, in case the buffer was destroyed while the chunks were sent. Depending on `newest` makes
+# the server look only once it has the lock. A NULL position is an error, which stops before the COMMIT.
+# The known header goes as a digest, since two large ones might not fit into one packet.
+_GUARDED_APPEND = """
+UPDATE rollstore_buffers SET newest = LAST_INSERT_ID(newest + 1)
+WHERE buffer = %(buffer)s AND newest >= %(known)s AND NOT EXISTS (
+    SELECT 1 FROM rollstore_log
+    WHERE buffer = %(buffer)s AND position = %(known)s
+        AND (position > newest OR SHA2(header, 256) != %(digest)s)
+);
+INSERT INTO rollstore_log (buffer, position, header)
+VALUES (%(buffer)s, IF(ROW_COUNT() = 1, LAST_INSERT_ID(), NULL), %(header)s);
+COMMIT
+"""
 
 
 class MySQLBackend(SqlServerBackend):
@@ -44,19 +69,58 @@ class MySQLBackend(SqlServerBackend):
     _current_schema = "DATABASE()"
     _example = "mysql://user@host:3306/database"
 
+    def __init__(
+        self,
+        path: str,
+        name: str,
+        *,
+        create: bool = True,
+        timeout: float = TIMEOUT,
+        connect_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, name, create=create, timeout=timeout, connect_args=connect_args)
+        if create:
+            self._warn_of_binary_log()
+
     def _address_in(self, url: str) -> dict[str, Any]:
-        parts = sa.make_url(url)
+        with reading_url(url, sa.exc.ArgumentError, ValueError, TypeError):
+            parts = sa.make_url(url)
+            address = dict(self._dialect.create_connect_args(parts)[1])
         if not parts.database:
             raise ConfigError(f"the URL must name a database, as in {self._example}")
-        return dict(self._dialect.create_connect_args(parts)[1])
+        return address
 
     def _connect(self) -> Any:
         timeouts = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), self._timeout)
         arguments: dict[str, Any] = {**timeouts, **self._address, **self._connect_args, "autocommit": True}
         arguments["client_flag"] = arguments.get("client_flag", 0) | pymysql.constants.CLIENT.MULTI_STATEMENTS
-        # The default level also locks the gaps between rows, which makes appends and drops deadlock.
-        level = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED"
-        return pymysql.connect(init_command=level, **arguments)
+        init_command = arguments.pop("init_command", None)
+        password = arguments.get("password")
+        if isinstance(password, str) and max(password, default="") > "\xff":  # PyMySQL knows only Latin-1
+            arguments["password"] = password.encode(errors="surrogateescape")
+        with reading_url(self.path, ValueError, TypeError, AttributeError):
+            connection = pymysql.connect(**arguments | {"defer_connect": True})
+        with logging_in(user=arguments.get("user"), database=arguments.get("database")):
+            connection.connect()
+        try:
+            _prepare_session(connection, init_command)
+        except BaseException:
+            with contextlib.suppress(pymysql.Error):
+                connection.close()
+            raise
+        return connection
+
+    def _warn_of_binary_log(self) -> None:
+        with self._cursor() as cursor:
+            cursor.execute("SELECT @@log_bin AND @@sql_log_bin, @@binlog_row_image")
+            is_logged, row_image = cursor.fetchone()
+        if is_logged:
+            copies = "two copies" if row_image.startswith("FULL") else "a copy"
+            warn_once(
+                f"MySQL at {redact(self.path)} keeps {copies} of every record in its binary log, even after "
+                "the record is consumed, so the disk can fill: start the server with skip-log-bin, or set a "
+                "short binlog_expire_logs_seconds"
+            )
 
     def _set_up(self) -> None:
         # There is no transaction around CREATE TABLE, so the version comes last and marks the set as whole.
@@ -72,12 +136,55 @@ class MySQLBackend(SqlServerBackend):
         ]
 
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
-        rows = self._rows(chunks)
+        rows, guard = self._rows(chunks), self._guard
+        values = {"buffer": self._buffer, "name": self.name.encode(), "header": header}
         with self._cursor() as cursor:
-            cursor.execute("BEGIN")
-            self._add_chunks(cursor, rows)
-            cursor.execute(_APPEND, {"buffer": self._buffer, "name": self.name.encode(), "header": header})
-            position: int = cursor.lastrowid
-            while cursor.nextset():  # each later statement raises its own error
-                pass
-        return position
+            if guard:
+                values |= {"known": guard.position, "digest": hashlib.sha256(guard.header).hexdigest()}
+                _run_all(cursor, _BEGIN_AND_LOOK, values)
+                guard.page = cursor.fetchall()
+            else:
+                cursor.execute("BEGIN")
+            if not guard or guard.allows(guard.page):
+                self._add_chunks(cursor, rows)
+                try:
+                    return _run_all(cursor, _GUARDED_APPEND if guard else _APPEND, values)
+                except pymysql.IntegrityError as error:
+                    if error.args[0] != pymysql.constants.ER.BAD_NULL_ERROR:
+                        raise
+            cursor.execute("ROLLBACK")
+        raise LogChanged
+
+    def destroy(self) -> None:
+        # It holds the buffer's row and waits for a writer's new chunks, while the writer waits for that row.
+        # The server then undoes one of the two. Writers are retried by the engine.
+        while True:
+            try:
+                return super().destroy()
+            except pymysql.OperationalError as error:
+                if error.args[0] != pymysql.constants.ER.LOCK_DEADLOCK:
+                    raise
+
+
+def _run_all(cursor: Any, statements: str, values: _sql.Row | None = None) -> int:
+    """Returns the LAST_INSERT_ID of the first statement, and leaves the cursor at the rows of the last."""
+    cursor.execute(statements, values)
+    first_id: int = cursor.lastrowid
+    while cursor.nextset():  # each later statement raises its own error
+        pass
+    return first_id
+
+
+def _prepare_session(connection: Any, init_command: str | None) -> None:
+    cursor = connection.cursor()
+    cursor.execute("SELECT @@log_bin AND @@binlog_row_image = 'FULL'")
+    if cursor.fetchone()[0]:  # deleting a chunk would copy it into the binary log a second time
+        try:
+            cursor.execute("SET SESSION binlog_row_image = 'NOBLOB'")
+        except pymysql.OperationalError as error:
+            if error.args[0] != pymysql.constants.ER.SPECIFIC_ACCESS_DENIED_ERROR:
+                raise
+    if init_command:
+        _run_all(cursor, init_command)
+    # The default level also locks the gaps between rows, which makes appends and drops deadlock.
+    _run_all(cursor, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; SET autocommit = 1")

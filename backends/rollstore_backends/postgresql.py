@@ -3,36 +3,64 @@
 import contextlib
 import math
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
-from rollstore import Chunk, ConfigError
+from rollstore import Chunk
 from rollstore_backends import _sql
+from rollstore_backends._guard import LogChanged
+from rollstore_backends._server_urls import logging_in, reading_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
 __all__ = ["PostgreSQLBackend"]
 
 _SET_UP_LOCK = int.from_bytes(b"Roll", "big")
-_CHUNKS_PER_REQUEST = 64  # a request may have 1 GB at most
+_REQUEST_BYTES = 16 << 20  # a request may have 1 GB at most, and the server is silent while it stores one
+_SLOWEST_BYTES_PER_SECOND = 16 << 20
 
+_ADD_CHUNKS = """
+INSERT INTO rollstore_chunks (buffer, chunk, data)
+SELECT %(buffer)s::bigint, * FROM unnest(%(keys)b::text[], %(data)b::bytea[]) {only_if}
+ON CONFLICT DO NOTHING
+"""
 # Counting `stored` makes the server write the chunks before it locks the buffer's row.
-_APPEND = """
-WITH stored AS (
-    INSERT INTO rollstore_chunks (buffer, chunk, data)
-    SELECT %(buffer)s::bigint, * FROM unnest(%(keys)b::text[], %(data)b::bytea[])
-    ON CONFLICT DO NOTHING RETURNING 1
-), counted AS (
+_APPEND = f"""
+WITH stored AS ({_ADD_CHUNKS.format(only_if="")} RETURNING 1), counted AS (
     INSERT INTO rollstore_buffers AS old (buffer, name, newest)
     SELECT %(buffer)s::bigint, %(name)b, 1 FROM (SELECT count(*) FROM stored) AS done
     ON CONFLICT (buffer) DO UPDATE SET newest = old.newest + 1 RETURNING buffer, newest
 )
 INSERT INTO rollstore_log (buffer, position, header) SELECT buffer, newest, %(header)b FROM counted
-RETURNING position, pg_notify(%(channel)s, '') IS NULL
+RETURNING position
+"""
+# If the buffer is destroyed during the statement, its row is gone even though a new buffer has the same key.
+# The position is then NULL, and that error undoes the chunks.
+_GUARDED_APPEND = f"""
+WITH allowed AS (
+    SELECT FROM (
+        SELECT position, header FROM rollstore_log
+        WHERE buffer = %(buffer)s::bigint AND position >= %(known)s::bigint ORDER BY position LIMIT 1
+    ) AS first
+    WHERE CASE WHEN position > %(known)s::bigint THEN %(may_be_trimmed)s ELSE header = %(known_header)b END
+), stored AS ({_ADD_CHUNKS.format(only_if="WHERE EXISTS (TABLE allowed)")} RETURNING 1), counted AS (
+    UPDATE rollstore_buffers SET newest = newest + 1
+    WHERE buffer = %(buffer)s::bigint AND (SELECT count(*) FROM stored) >= 0 AND EXISTS (TABLE allowed)
+    RETURNING newest
+)
+INSERT INTO rollstore_log (buffer, position, header)
+SELECT %(buffer)s::bigint, (TABLE counted), %(header)b WHERE EXISTS (TABLE allowed) OR %(has_chunks_to_undo)s
+RETURNING position
+"""
+# A transaction that notifies holds a lock of the whole server until its commit is on disk. So the notice
+# follows the append, in a transaction that has nothing to wait for.
+_HEADERS_WITH_NOTICE = """
+WITH notice AS (SELECT pg_notify(%s, ''), set_config('synchronous_commit', 'off', true))
+SELECT position, header FROM rollstore_log
+WHERE EXISTS (TABLE notice) AND buffer = %s::bigint AND position >= %s::bigint ORDER BY position
 """
 
 
@@ -40,6 +68,20 @@ class _Connection(psycopg.Connection[Any]):
     """libpq has no read timeout, and would wait for ever for a server that has stopped answering."""
 
     patience = math.inf
+    is_pooled = False
+    is_read_committed = True
+
+    def prepare_session(self) -> None:
+        query = "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')"
+        [(process, isolation)] = self.execute(query, prepare=False)
+        # A pooler greets with a process id of its own. It may give each transaction another session, so
+        # nothing may be kept in one: no prepared statement, no setting and no LISTEN.
+        self.is_pooled = process != self.info.backend_pid
+        if self.is_pooled:
+            self.prepare_threshold = None
+            self.is_read_committed = isolation == "read committed"
+        else:  # under a stricter default, appends that meet would fail instead of taking turns
+            self.execute("SET default_transaction_isolation = 'read committed'")
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._watched(gen), *args, **kwargs)
@@ -62,30 +104,32 @@ class PostgreSQLBackend(SqlServerBackend):
 
     _dialect = PGDialect_psycopg()  # type: ignore[no-untyped-call]
     _tables = (_sql.schema, counted_buffers, _sql.log, _sql.chunks)
-    _own_statements: ClassVar = {"add_chunk": postgresql.insert(_sql.chunks).on_conflict_do_nothing()}
+    _own_statements: ClassVar = {}
     _current_schema = "current_schema()"
     _example = "postgresql://user@host:5432/database"
+    _begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
     _listener: _Connection | None = None
+    _is_pooled = False
 
     @property
     def _channel(self) -> str:
         return f"rollstore_{self._buffer % 2**64:x}"
 
     def _address_in(self, url: str) -> dict[str, Any]:
-        try:
+        with reading_url(url, psycopg.ProgrammingError, ValueError):
             return conninfo_to_dict(f"postgresql://{url.partition('://')[2]}")
-        except psycopg.ProgrammingError as error:
-            raise ConfigError(str(error).strip()) from None
 
     def _connect(self) -> _Connection:
         arguments: dict[str, Any] = {"connect_timeout": math.ceil(self._timeout), **self._address}
-        arguments |= {**self._connect_args, "autocommit": True}
-        connection = _Connection.connect(**arguments)
+        # Without an encoding, a SQL_ASCII database would give its text as bytes.
+        arguments |= {**self._connect_args, "autocommit": True, "client_encoding": "UTF8"}
+        with logging_in(user=arguments.get("user"), database=arguments.get("dbname")):
+            connection = _Connection.connect(**arguments)
         connection.patience = self._timeout
         try:
-            # Under a stricter default, appends that meet would fail instead of taking turns.
-            connection.execute("SET default_transaction_isolation = 'read committed'")
+            connection.prepare_session()
+            self._is_pooled = connection.is_pooled
         except BaseException:
             connection.close()
             raise
@@ -97,9 +141,19 @@ class PostgreSQLBackend(SqlServerBackend):
             cursor.format = psycopg.pq.Format.BINARY  # text would double the bytes
             yield cursor
 
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Any]:
+        with self._cursor() as cursor:
+            if cursor.connection.is_read_committed:
+                yield cursor
+            else:
+                cursor.execute(self._begin)
+                yield cursor
+                cursor.execute("COMMIT")
+
     def _set_up(self) -> None:
         with self._cursor() as cursor:
-            cursor.execute("BEGIN")
+            cursor.execute(self._begin)
             cursor.execute(f"SELECT pg_advisory_xact_lock({_SET_UP_LOCK})")  # IF NOT EXISTS alone races
             if self._stored_version(cursor) is None:
                 self._create_tables(cursor)
@@ -109,26 +163,61 @@ class PostgreSQLBackend(SqlServerBackend):
             cursor.execute("COMMIT")
 
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
-        rows = self._rows(chunks)
-        earlier, last = rows[:-_CHUNKS_PER_REQUEST], rows[-_CHUNKS_PER_REQUEST:]
-        values = {
-            "buffer": self._buffer,
-            "name": self.name.encode(),
-            "keys": [row["chunk"] for row in last],
-            "data": [row["data"] for row in last],
-            "header": header,
-            "channel": self._channel,
-        }
+        requests, guard = _in_requests(self._rows(chunks)), self._guard
+        statement = _GUARDED_APPEND if guard else _APPEND
+        values = {"buffer": self._buffer, "name": self.name.encode(), "header": header}
+        if guard:
+            values |= {
+                "known": guard.position,
+                "known_header": guard.header,
+                "may_be_trimmed": guard.may_be_trimmed,
+                "has_chunks_to_undo": False,
+            }
         with self._cursor() as cursor:
-            if earlier:
-                cursor.execute("BEGIN")
-                self._add_chunks(cursor, earlier)
-            position: int = cursor.execute(_APPEND, values).fetchall()[0][0]
-            if earlier:
-                cursor.execute("COMMIT")
-        return position
+            try:
+                if len(requests) == 1 and cursor.connection.is_read_committed:
+                    added = self._send(cursor, statement, values, requests[0]).fetchone()
+                else:
+                    added = self._append_in_steps(cursor, statement, values, requests)
+            except psycopg.errors.NotNullViolation:
+                raise LogChanged from None
+            if added and (not guard or guard.page_ends_before(added[0])):  # or else `_headers` comes next
+                cursor.execute(f"NOTIFY {self._channel}")
+        if not added:
+            raise LogChanged
+        return int(added[0])
+
+    def _append_in_steps(
+        self, cursor: Any, statement: str, values: _sql.Row, requests: Sequence[Sequence[_sql.Row]]
+    ) -> Any:
+        cursor.execute(self._begin)
+        for rows in filter(None, requests):
+            self._send(cursor, _ADD_CHUNKS.format(only_if=""), values, rows)
+        values = {**values, "keys": [], "data": [], "has_chunks_to_undo": any(requests)}
+        # With its values written into the text, the statement that locks can share a request with COMMIT.
+        with psycopg.ClientCursor(cursor.connection) as text:
+            return text.execute(f"{statement}; COMMIT", values).fetchone()
+
+    def _send(self, cursor: Any, statement: str, values: _sql.Row, rows: Sequence[_sql.Row]) -> Any:
+        keys, data = [row["chunk"] for row in rows], [row["data"] for row in rows]
+        # One record can be far larger than a usual request.
+        extra_bytes = max(sum(map(len, data)) - _REQUEST_BYTES, 0)
+        cursor.connection.patience = self._timeout + extra_bytes / _SLOWEST_BYTES_PER_SECOND
+        cursor.execute(statement, {**values, "keys": keys, "data": data})
+        cursor.connection.patience = self._timeout
+        return cursor
+
+    def _headers(self, cursor: Any, start: int, limit: int) -> list[tuple[int, bytes]]:
+        if not self._guard:
+            return super()._headers(cursor, start, limit)
+        # With the limit in its text, the server plans the statement only once.
+        cursor.execute(f"{_HEADERS_WITH_NOTICE} LIMIT {limit:d}", (self._channel, self._buffer, start))
+        return list(cursor.fetchall())
 
     def wait(self, position: int, timeout: float) -> None:
+        if self._is_pooled:
+            super().wait(position, timeout)
+            return
         listener = self._listener = self._listener or self._connect()
         try:
             listener.execute(f"LISTEN {self._channel}")
@@ -149,3 +238,16 @@ class PostgreSQLBackend(SqlServerBackend):
     def close(self) -> None:
         self._stop_listening()
         super().close()
+
+
+def _in_requests(rows: Sequence[_sql.Row]) -> list[list[_sql.Row]]:
+    """At least one request. A chunk that is too large for any goes alone."""
+    requests: list[list[_sql.Row]] = [[]]
+    filled = 0
+    for row in rows:
+        if filled and filled + len(row["data"]) > _REQUEST_BYTES:
+            requests.append([])
+            filled = 0
+        requests[-1].append(row)
+        filled += len(row["data"])
+    return requests

@@ -1,9 +1,7 @@
 """Buffers in Redis, shared over the network: a stream holds the log, and a hash the chunks."""
 
-import contextlib
-import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -11,21 +9,42 @@ import redis
 
 from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import redact
-from rollstore_backends._options import TIMEOUT, check_server_url, seconds
+from rollstore_backends import _redis_checks
+from rollstore_backends._guard import Guard, GuardedBackend, LogChanged, Page
+from rollstore_backends._options import TIMEOUT, seconds, warn_once
+from rollstore_backends._redis_link import Command, Link, raise_first_error
+from rollstore_backends._server_urls import check_server_url
 
 __all__ = ["RedisBackend"]
 
-logger = logging.getLogger("rollstore")
-Command = Sequence[bytes]
-
 _FIELD = b"v1"  # the name of a stream entry's only field is the version of this layout
-_LARGE_ARGUMENT = 16 << 10
-_READ_BYTES = 512 << 10
 _ADD_WHEN_FULL = b"#!lua flags=allow-oom\nreturn redis.call('XADD', KEYS[1], '0-*', ARGV[1], ARGV[2])"
-_warned: set[str] = set()
+_SCRIPT_BYTES, _SCRIPT_CHUNKS = 16 << 10, 64
+# KEYS: the log and the chunks. ARGV: the guard's three values, a limit, the header, and then the chunks.
+# It returns the new id and the page before it, or nothing if the log fails the guard.
+_GUARDED_ADD = b"""#!lua %b
+local page = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', ARGV[4])
+local first = page[1]
+if first and (first[1] == ARGV[1] and first[2][2] == ARGV[2] or first[1] ~= ARGV[1] and ARGV[3] == '1') then
+  %b return {redis.call('XADD', KEYS[1], '0-*', '%b', ARGV[5]), page}
+end %b"""
+_NOTE_NEW_CHUNKS = b"""local new = {}
+for i = 6, #ARGV do
+  if not redis.call('HMGET', KEYS[2], ARGV[i])[1] then new[#new + 1] = ARGV[i] end
+end
+if new[1] then redis.call('HSET', KEYS[2], '', cjson.encode(new)) end"""
+_ADD_ALONE = _GUARDED_ADD % (b"flags=allow-oom", b"", _FIELD, b"")
+_ADD_WITH_CHUNKS = _GUARDED_ADD % (b"", b"redis.call('HSET', KEYS[2], unpack(ARGV, 6))", _FIELD, b"")
+# Lua would copy and hash every byte of large chunks. So a plain HSET stores those, in one transaction between
+# these two scripts. If the log fails the guard, the first notes under the key '' which chunks are new, and
+# the second removes those. The others belong to an earlier attempt that landed.
+_ADD_BEFORE_CHUNKS = _GUARDED_ADD % (b"flags=allow-oom", b"", _FIELD, _NOTE_NEW_CHUNKS)
+_UNDO_CHUNKS = b"""#!lua flags=allow-oom
+local new = redis.call('HMGET', KEYS[1], '')[1]
+if new then for _, key in ipairs(cjson.decode(new)) do redis.call('HDEL', KEYS[1], key, '') end end"""
 
 
-class RedisBackend(Backend):
+class RedisBackend(GuardedBackend):
     """Options: `timeout`, the seconds that the server may stay silent, and `connect_args` for redis-py."""
 
     durable = True
@@ -45,47 +64,38 @@ class RedisBackend(Backend):
         self._timeout = seconds("timeout", timeout)
         prefix = f"rollstore:{{{quote(name, safe='')}}}"
         self._log, self._chunks = f"{prefix}:log".encode(), f"{prefix}:chunks".encode()
+        self._link, self._waiter = (Link(path, self._timeout, connect_args or {}) for _ in range(2))
         try:
-            self._connection, self._waiter = (self._new_connection(connect_args or {}) for _ in range(2))
-        except (TypeError, ValueError) as error:
-            raise ConfigError(str(error)) from None
-        try:
-            self._check_keys()
-            if create:
-                self._warn_of_risks()
-        except BaseException:
+            self._check_server(create)
+        except BaseException as error:
             self.close()
+            if isinstance(error, redis.exceptions.NoPermissionError):  # such as SELECT, while connecting
+                raise ConfigError(str(error)) from None
             raise
 
-    def _new_connection(self, connect_args: Mapping[str, Any]) -> Any:
-        """It connects on first use, and again after a failure. Retrying is left to the engine."""
-        timeouts = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout}
-        url = self.path.replace("redis+unix://", "unix://", 1)
-        pool = redis.ConnectionPool.from_url(url, **{**timeouts, **connect_args})
-        fixed = {"protocol": 2, "decode_responses": False, "socket_read_size": _READ_BYTES}
-        return pool.connection_class(**pool.connection_kwargs | fixed)
+    def _check_server(self, create: bool) -> None:
+        _redis_checks.check_version(self._link)
+        forbidden = _redis_checks.forbidden_commands(self._link, self._log, self._chunks)
+        # A user who may only read can still open a buffer that is there.
+        if forbidden & _redis_checks.TO_READ or (
+            not self._has_log() and create and forbidden & _redis_checks.TO_CREATE
+        ):
+            raise ConfigError(f"the server {_redis_checks.describe(forbidden)}")
+        self._can_guard = not forbidden & _redis_checks.TO_GUARD
+        if forbidden:
+            warn_once(f"Redis at {redact(self.path)} {_redis_checks.describe(forbidden)}")
+        for risk in _redis_checks.risks(self._link) if create else ():
+            warn_once(f"Redis at {redact(self.path)} {risk}")
 
-    def _call(self, *commands: Command) -> Any:
-        return _exchange(self._connection, commands)
-
-    def _check_keys(self) -> None:
-        for key, expected in ((self._log, b"stream"), (self._chunks, b"hash")):
-            if (found := self._call([b"TYPE", key])) not in (expected, b"none"):
+    def _has_log(self) -> bool:
+        """Refuses keys that are another program's."""
+        for key, expected in ((self._chunks, b"hash"), (self._log, b"stream")):
+            if (found := self._link.call([b"TYPE", key])) not in (expected, b"none"):
                 raise ConfigError(f"the key {key.decode()} holds another program's {found.decode()}")
-
-    def _warn_of_risks(self) -> None:
-        try:
-            reply = self._call(b"CONFIG GET appendonly appendfsync maxmemory maxmemory-policy".split())
-        except redis.ResponseError:  # hosted servers often disable CONFIG
-            return
-        for risk in _risks(dict(zip(reply[::2], reply[1::2], strict=True))):
-            message = f"Redis at {redact(self.path)} {risk}"
-            if message not in _warned:
-                _warned.add(message)
-                logger.warning(message)
+        return bool(found == b"stream")
 
     def _newest(self) -> int:
-        newest = _headers_in(self._call([b"XREVRANGE", self._log, b"+", b"-", b"COUNT", b"1"]))
+        newest = _headers_in(self._link.call([b"XREVRANGE", self._log, b"+", b"-", b"COUNT", b"1"]))
         return newest[0][0] if newest else 0
 
     def _range(self, start: int, limit: int) -> Command:
@@ -95,95 +105,102 @@ class RedisBackend(Backend):
         """The reply to the last command."""
         commands: list[Command] = [[b"XADD", self._log, b"0-*", _FIELD, header], *after]
         if chunks:
-            pairs = [part for key, chunk in chunks.items() for part in (key.encode(), chunk.to_bytes(key))]
-            commands.insert(0, [b"HSET", self._chunks, *pairs])
+            commands.insert(0, [b"HSET", self._chunks, *_pairs(chunks)])
         try:
-            replies = self._call([b"MULTI"], *commands, [b"EXEC"])
+            replies = self._link.call([b"MULTI"], *commands, [b"EXEC"])
         except redis.exceptions.OutOfMemoryError:
             if chunks:
                 raise
             # Readers must still lease and acknowledge on a full server, since that is what frees memory.
-            return self._call([b"EVAL", _ADD_WHEN_FULL, b"1", self._log, _FIELD, header], *after)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
+            return self._link.call([b"EVAL", _ADD_WHEN_FULL, b"1", self._log, _FIELD, header], *after)
+        raise_first_error(replies)
         return replies[-1]
 
+    def _append_guarded(
+        self, guard: Guard, header: bytes, chunks: Mapping[str, Chunk], limit: int
+    ) -> tuple[int, list[tuple[int, bytes]]]:
+        """The new position, and the headers before it from the guard's on."""
+        known = (b"0-%d" % guard.position, guard.header, b"%d" % guard.may_be_trimmed)
+        arguments = [b"2", self._log, self._chunks, *known, b"%d" % max(limit, 1), header]
+        pairs = _pairs(chunks)
+        if len(chunks) <= _SCRIPT_CHUNKS and sum(map(len, pairs)) <= _SCRIPT_BYTES:
+            added = self._link.call([b"EVAL", _ADD_WITH_CHUNKS if chunks else _ADD_ALONE, *arguments, *pairs])
+        else:
+            added, *_ = replies = self._link.call(
+                [b"MULTI"],
+                [b"EVAL", _ADD_BEFORE_CHUNKS, *arguments, *pairs[::2]],
+                [b"HSET", self._chunks, *pairs],
+                [b"EVAL", _UNDO_CHUNKS, b"1", self._chunks],
+                [b"EXEC"],
+            )
+            raise_first_error(replies)
+        if added is None:
+            raise LogChanged
+        return int(added[0][2:]), _headers_in(added[1])
+
+    def append_after(
+        self, known: tuple[int, bytes], header: bytes, chunks: Mapping[str, Chunk], limit: int
+    ) -> Page | None:
+        if self._can_guard:
+            return super().append_after(known, header, chunks, limit)
+        return Backend.append_after(self, known, header, chunks, limit)
+
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
+        if self._guard:
+            return self._append_guarded(self._guard, header, chunks, 1)[0]
         return int(self._append(header, chunks)[2:])
 
     def append_and_read(
         self, header: bytes, chunks: Mapping[str, Chunk], start: int, limit: int
     ) -> list[tuple[int, bytes]]:
+        if self._guard:
+            position, page = self._append_guarded(self._guard, header, chunks, limit)
+            return [*page, (position, header)][:limit]
         return _headers_in(self._append(header, chunks, self._range(start, limit)))
 
     def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
-        return _headers_in(self._call(self._range(start, limit)) or [])
+        return _headers_in(self._link.call(self._range(start, limit)) or [])
 
     def load(self, keys: Sequence[str]) -> list[Chunk | None]:
-        found = self._call([b"HMGET", self._chunks, *map(str.encode, keys)]) if keys else []
+        found = self._link.call([b"HMGET", self._chunks, *map(str.encode, keys)]) if keys else []
         return [
             None if data is None else Chunk.from_bytes(key, data)
             for key, data in zip(keys, found, strict=True)
         ]
 
     def trim(self, position: int) -> None:
-        self._call([b"XTRIM", self._log, b"MINID", b"0-%d" % min(position, self._newest())])
+        self._link.call([b"XTRIM", self._log, b"MINID", b"0-%d" % min(position, self._newest())])
 
     def drop(self, keys: Sequence[str]) -> None:
         if keys:
-            self._call([b"HDEL", self._chunks, *map(str.encode, keys)])
+            self._link.call([b"HDEL", self._chunks, *map(str.encode, keys)])
 
     def wait(self, position: int, timeout: float) -> None:
         block = max(math.floor(1000 * min(timeout, self._timeout / 2)), 1)  # 0 would mean for ever
         command = [b"XREAD", b"COUNT", b"1", b"BLOCK", b"%d" % block, b"STREAMS", self._log]
-        _exchange(self._waiter, [[*command, b"0-%d" % position]])
+        self._waiter.call([*command, b"0-%d" % position])
 
     def names(self) -> list[str]:
         keys, cursor = set(), b"0"
         while True:
-            cursor, page = self._call([b"SCAN", cursor, *b"MATCH rollstore:{*}:log COUNT 1000".split()])
+            cursor, page = self._link.call([b"SCAN", cursor, *b"MATCH rollstore:{*}:log COUNT 1000".split()])
             keys.update(page)
             if cursor == b"0":
                 return [unquote(key[len("rollstore:{") : -len("}:log")]) for key in keys]
 
     def chunk_keys(self) -> list[str]:
-        return [key.decode() for key in self._call([b"HKEYS", self._chunks])]
+        return [key.decode() for key in self._link.call([b"HKEYS", self._chunks])]
 
     def destroy(self) -> None:
-        self._call([b"UNLINK", self._log, self._chunks])
+        self._link.call([b"UNLINK", self._log, self._chunks])
 
     def close(self) -> None:
-        for connection in (self._connection, self._waiter):
-            with contextlib.suppress(redis.RedisError):
-                connection.disconnect()
+        self._link.close()
+        self._waiter.close()
 
 
-def _exchange(connection: Any, commands: Sequence[Command]) -> Any:
-    """Send the commands in one round trip, and return the reply to the last."""
-    try:
-        connection.send_packed_command(list(_packed(commands)))
-        return [connection.read_response() for _ in commands][-1]
-    except BaseException:
-        connection.disconnect()  # or the next call would get the replies that are left
-        raise
-
-
-def _packed(commands: Sequence[Command]) -> Iterator[bytes]:
-    """The wire format. Large arguments go to the socket as they are, where redis-py would copy them."""
-    small: list[bytes] = []
-    for command in commands:
-        small.append(b"*%d\r\n" % len(command))
-        for argument in command:
-            small.append(b"$%d\r\n" % len(argument))
-            if len(argument) < _LARGE_ARGUMENT:
-                small.append(argument)
-            else:
-                yield b"".join(small)
-                yield argument
-                small = []
-            small.append(b"\r\n")
-    yield b"".join(small)
+def _pairs(chunks: Mapping[str, Chunk]) -> list[bytes]:
+    return [part for key, chunk in chunks.items() for part in (key.encode(), chunk.to_bytes(key))]
 
 
 def _headers_in(entries: Sequence[Any]) -> list[tuple[int, bytes]]:
@@ -193,13 +210,3 @@ def _headers_in(entries: Sequence[Any]) -> list[tuple[int, bytes]]:
         if field != _FIELD or not entry_id.startswith(b"0-"):
             raise CorruptionError(f"entry {entry_id.decode()} of the stream was not written by Rollstore")
     return [(int(entry_id[2:]), fields[1]) for entry_id, fields in entries]
-
-
-def _risks(settings: Mapping[bytes, bytes]) -> Iterator[str]:
-    if settings.get(b"appendonly") == b"no":
-        yield "has appendonly off, so a crash loses all since its last dump: set appendonly yes"
-    elif (sync := settings.get(b"appendfsync", b"always")) != b"always":
-        yield f"has appendfsync {sync.decode()}, so a crash can lose recent writes: set appendfsync always"
-    policy = settings.get(b"maxmemory-policy", b"")
-    if policy.startswith(b"allkeys") and settings.get(b"maxmemory") != b"0":
-        yield f"has maxmemory-policy {policy.decode()}, so it can delete a whole buffer: set noeviction"

@@ -60,15 +60,26 @@ class LMDBBackend(Backend):
     def _newest(self, transaction: lmdb.Transaction) -> int:
         return int.from_bytes(transaction.get(self._entry, b"")[:8])
 
-    def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
-        encoded = {key: chunk.to_bytes(key) for key, chunk in chunks.items()}
-        with self._environment.begin(write=True) as transaction:  # LMDB has one writer at a time
-            position = self._newest(transaction) + 1
-            for key, data in encoded.items():
-                transaction.put(self._chunks + key.encode(), data)
-            transaction.put(self._log + position.to_bytes(8), header)
-            transaction.put(self._entry, position.to_bytes(8) + self.name.encode())
+    def _add(self, transaction: lmdb.Transaction, header: bytes, chunks: Mapping[str, Chunk]) -> int:
+        position = self._newest(transaction) + 1
+        for key, chunk in chunks.items():
+            transaction.put(self._chunks + key.encode(), chunk.to_bytes(key))
+        transaction.put(self._log + position.to_bytes(8), header)
+        transaction.put(self._entry, position.to_bytes(8) + self.name.encode())
         return position
+
+    def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
+        with self._environment.begin(write=True) as transaction:  # LMDB has one writer at a time
+            return self._add(transaction, header, chunks)
+
+    def append_after(
+        self, known: tuple[int, bytes], header: bytes, chunks: Mapping[str, Chunk], limit: int
+    ) -> list[tuple[int, bytes]] | None:
+        with self._environment.begin(write=True) as transaction:
+            if transaction.get(self._log + known[0].to_bytes(8)) != known[1]:
+                return None
+            self._add(transaction, header, chunks)
+        return self.headers(known[0], limit)
 
     def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
         with self._environment.begin() as transaction:

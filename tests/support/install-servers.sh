@@ -11,8 +11,16 @@ need() { # program, Debian package, conda-forge package
   done
   command -v "$1" >/dev/null || { debian="$debian $2" conda="$conda $3"; }
 }
+apart() { # name, program, conda-forge package. Debian lacks these, and their programs clash with the others.
+  [ -x "$folder-$1/bin/$2" ] && return
+  command -v micromamba >/dev/null && micromamba create -q -y -p "$folder-$1" -c conda-forge "$3" && return
+  echo "Tests that need $3 from conda-forge will be skipped." >&2
+}
+apart mysql mysqld "mysql-server=9"
+apart redis6 redis-server "redis-server=6.2"
 need redis-server redis-server redis-server
 need initdb postgresql postgresql
+need pgbouncer pgbouncer pgbouncer
 need mariadbd mariadb-server mariadb
 [ -n "$debian" ] || exit 0
 

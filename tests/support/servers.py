@@ -46,6 +46,14 @@ def find_program(name):
     return found
 
 
+def find_program_apart(package, name):
+    """For a program whose name another package has taken. install-servers.sh gives it a folder of its own."""
+    found = _REPOSITORY / f".venv/servers-{package}/bin" / name
+    if not found.exists():
+        raise MissingProgram(f"{package} is not installed")
+    return found
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind((HOST, 0))
@@ -199,15 +207,33 @@ class RedisServer(Server):
     def url(self):
         return f"redis://{f':{self._password}@' if self._password else ''}{HOST}:{self.port}/0"
 
+    def _program(self):
+        return find_program("redis-server")
+
     def _command(self):
         address = ["--bind", HOST, "--port", self.port]
-        return [find_program("redis-server"), *address, "--dir", self.folder, "--save", "", *self._arguments]
+        return [self._program(), *address, "--dir", self.folder, "--save", "", *self._arguments]
 
     def _greet(self):
         import redis
 
         with redis.Redis.from_url(self.url) as client:
             client.exists("loaded")  # refused while it reads its files
+
+
+class Redis6Server(RedisServer):
+    def _program(self):
+        return find_program_apart("redis6", "redis-server")
+
+
+def _postgres_identity():
+    if os.geteuid():
+        return {}
+    try:  # PostgreSQL and PgBouncer refuse to run as root
+        user = pwd.getpwnam("postgres")
+    except KeyError:
+        user = pwd.getpwnam("nobody")
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
 
 
 class PostgreSQLServer(Server):
@@ -222,13 +248,7 @@ class PostgreSQLServer(Server):
         return f"postgresql://postgres@{HOST}:{self.port}/postgres"
 
     def _identity(self):
-        if os.geteuid():
-            return {}
-        try:  # PostgreSQL refuses to run as root
-            user = pwd.getpwnam("postgres")
-        except KeyError:
-            user = pwd.getpwnam("nobody")
-        return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        return _postgres_identity()
 
     def _prepare(self):
         if identity := self._identity():
@@ -247,6 +267,45 @@ class PostgreSQLServer(Server):
         }
         program = Path(find_program("initdb")).resolve().with_name("postgres")
         return [program, "-D", self.folder / "data", *(f"--{key}={value}" for key, value in settings.items())]
+
+    def _greet(self):
+        import psycopg
+
+        psycopg.connect(self.url, connect_timeout=5).close()
+
+
+class PgBouncer(Server):
+    """In transaction mode, before the server at `port`. Its clients take turns on `sessions` connections."""
+
+    def __init__(self, port, sessions=2):
+        super().__init__()
+        self._behind, self._sessions = port, sessions
+
+    @property
+    def url(self):
+        return f"postgresql://postgres@{HOST}:{self.port}/postgres"
+
+    def _identity(self):
+        return _postgres_identity()
+
+    def _prepare(self):
+        if identity := self._identity():
+            os.chown(self.folder, identity["user"], identity["group"])
+        settings = {
+            "listen_addr": HOST,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "any",
+            "pool_mode": "transaction",
+            "default_pool_size": self._sessions,
+            "server_round_robin": 1,
+        }
+        lines = ["[databases]", f"* = host={HOST} port={self._behind} user=postgres", "[pgbouncer]"]
+        lines += [f"{key} = {value}" for key, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+
+    def _command(self):
+        return [find_program("pgbouncer"), "pgbouncer.ini"]
 
     def _greet(self):
         import psycopg
@@ -296,6 +355,35 @@ class MariaDBServer(Server):
         import pymysql
 
         pymysql.connect(host=HOST, port=self.port, user="root", read_timeout=5, ssl_disabled=True).close()
+
+
+class MySQLServer(MariaDBServer):
+    """Oracle's MySQL with its defaults, such as the binary log and accounts. `root` has no password."""
+
+    def _program(self):
+        return [
+            find_program_apart("mysql", "mysqld"),
+            "--no-defaults",
+            f"--datadir={self.folder / 'data'}",
+            *([] if os.geteuid() else ["--user=root"]),
+        ]
+
+    def _prepare(self):
+        self._run([*self._program(), "--initialize-insecure"])
+        (self.folder / "start.sql").write_text("CREATE DATABASE IF NOT EXISTS rollstore;\n")
+
+    def _command(self):
+        return [
+            *self._program(),
+            "--mysqlx=OFF",
+            f"--bind-address={HOST}",
+            f"--port={self.port}",
+            f"--socket={self.folder / 'socket'}",
+            f"--init-file={self.folder / 'start.sql'}",
+            f"--innodb-flush-log-at-trx-commit={1 if self._fsync else 2}",
+            f"--sync-binlog={int(self._fsync)}",
+            *self._arguments,
+        ]
 
 
 class S3Server(Server):

@@ -44,6 +44,11 @@ class SqlServerBackend(SqlBackend):
         self._connect_args = dict(connect_args or {})
         self._connection: Any = None
         super().__init__(path, name, create=create)
+        if create:
+            self._warn_of_risks()
+
+    def _warn_of_risks(self) -> None:
+        """Of the server's settings that can harm a buffer."""
 
     @abstractmethod
     def _address_in(self, url: str) -> dict[str, Any]:

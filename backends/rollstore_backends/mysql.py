@@ -14,7 +14,7 @@ from rollstore import Chunk, ConfigError
 from rollstore.plugins import redact
 from rollstore_backends import _sql
 from rollstore_backends._guard import LogChanged
-from rollstore_backends._options import TIMEOUT, warn_once
+from rollstore_backends._options import warn_once
 from rollstore_backends._server_urls import logging_in, reading_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
@@ -69,19 +69,6 @@ class MySQLBackend(SqlServerBackend):
     _current_schema = "DATABASE()"
     _example = "mysql://user@host:3306/database"
 
-    def __init__(
-        self,
-        path: str,
-        name: str,
-        *,
-        create: bool = True,
-        timeout: float = TIMEOUT,
-        connect_args: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(path, name, create=create, timeout=timeout, connect_args=connect_args)
-        if create:
-            self._warn_of_binary_log()
-
     def _address_in(self, url: str) -> dict[str, Any]:
         with reading_url(url, sa.exc.ArgumentError, ValueError, TypeError):
             parts = sa.make_url(url)
@@ -110,7 +97,7 @@ class MySQLBackend(SqlServerBackend):
             raise
         return connection
 
-    def _warn_of_binary_log(self) -> None:
+    def _warn_of_risks(self) -> None:
         with self._cursor() as cursor:
             cursor.execute("SELECT @@log_bin AND @@sql_log_bin, @@binlog_row_image")
             is_logged, row_image = cursor.fetchone()

@@ -54,6 +54,19 @@ def test_a_paused_server_gives_an_error_and_a_restarted_one_carries_on(kind, sta
     assert taken == [0, 1, 2]
 
 
+def test_a_handle_whose_connection_was_closed_while_idle_can_compact_and_destroy(kind, start_server):
+    server = start_server(SERVERS[kind]())
+    buffer = rollstore.open(server.url)
+    buffer.write([{"x": 0}, {"x": 1}])
+    buffer.take(2)  # leaves a chunk to drop
+    for call in (buffer.compact, buffer.destroy):
+        server.kill()
+        server.start()
+        call()
+    with pytest.raises(rollstore.ConfigError, match="there are no buffers there"):
+        rollstore.open(server.url, create=False)
+
+
 def test_an_unreachable_server_gives_an_error_without_the_password(kind):
     url = f"{kind}://user:" + f"hunter%32@127.0.0.1:{servers.free_port()}/0"
     with pytest.raises(rollstore.BackendError, match=r"user:\*\*\*@127") as caught:

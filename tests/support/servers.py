@@ -226,33 +226,39 @@ class Redis6Server(RedisServer):
         return find_program_apart("redis6", "redis-server")
 
 
-def _postgres_identity():
-    if os.geteuid():
-        return {}
-    try:  # PostgreSQL and PgBouncer refuse to run as root
-        user = pwd.getpwnam("postgres")
-    except KeyError:
-        user = pwd.getpwnam("nobody")
-    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+class _PostgreSQLProgram(Server):
+    @property
+    def url(self):
+        return f"postgresql://postgres@{HOST}:{self.port}/postgres"
+
+    def _identity(self):
+        if os.geteuid():
+            return {}
+        try:  # PostgreSQL and PgBouncer refuse to run as root
+            user = pwd.getpwnam("postgres")
+        except KeyError:
+            user = pwd.getpwnam("nobody")
+        return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+
+    def _prepare(self):
+        if identity := self._identity():
+            os.chown(self.folder, identity["user"], identity["group"])
+
+    def _greet(self):
+        import psycopg
+
+        psycopg.connect(self.url, connect_timeout=5).close()
 
 
-class PostgreSQLServer(Server):
+class PostgreSQLServer(_PostgreSQLProgram):
     stop_signal = signal.SIGQUIT  # SIGKILL would leave its shared memory behind
 
     def __init__(self, fsync=False):
         super().__init__()
         self._fsync = fsync
 
-    @property
-    def url(self):
-        return f"postgresql://postgres@{HOST}:{self.port}/postgres"
-
-    def _identity(self):
-        return _postgres_identity()
-
     def _prepare(self):
-        if identity := self._identity():
-            os.chown(self.folder, identity["user"], identity["group"])
+        super()._prepare()
         settings = ["-A", "trust", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync"]
         self._run([find_program("initdb"), "-D", self.folder / "data", *settings])
 
@@ -268,29 +274,16 @@ class PostgreSQLServer(Server):
         program = Path(find_program("initdb")).resolve().with_name("postgres")
         return [program, "-D", self.folder / "data", *(f"--{key}={value}" for key, value in settings.items())]
 
-    def _greet(self):
-        import psycopg
 
-        psycopg.connect(self.url, connect_timeout=5).close()
-
-
-class PgBouncer(Server):
+class PgBouncer(_PostgreSQLProgram):
     """In transaction mode, before the server at `port`. Its clients take turns on `sessions` connections."""
 
     def __init__(self, port, sessions=2):
         super().__init__()
         self._behind, self._sessions = port, sessions
 
-    @property
-    def url(self):
-        return f"postgresql://postgres@{HOST}:{self.port}/postgres"
-
-    def _identity(self):
-        return _postgres_identity()
-
     def _prepare(self):
-        if identity := self._identity():
-            os.chown(self.folder, identity["user"], identity["group"])
+        super()._prepare()
         settings = {
             "listen_addr": HOST,
             "listen_port": self.port,
@@ -306,11 +299,6 @@ class PgBouncer(Server):
 
     def _command(self):
         return [find_program("pgbouncer"), "pgbouncer.ini"]
-
-    def _greet(self):
-        import psycopg
-
-        psycopg.connect(self.url, connect_timeout=5).close()
 
 
 class MariaDBServer(Server):

@@ -11,6 +11,7 @@ from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import require
 from rollstore_backends._options import seconds
 from rollstore_backends.jsonl import _foreign, _lines
+from rollstore_backends.jsonl._http import HttpFiles
 from rollstore_backends.jsonl._journal import FIRST, LABEL, Files, Journal, Removed
 from rollstore_backends.jsonl._labels import new_label, read_label, slot_for
 from rollstore_backends.jsonl._ledger import Drop, Lines, Offer, Span, Trim
@@ -26,7 +27,8 @@ class JsonlBackend(Backend):
     """One record a line, with the bookkeeping in a folder beside the file.
 
     Options: `storage_options` for fsspec; `max_line_bytes`, the longest line of other software to read;
-    and for local files `fsync`, to survive a power cut, and `lock_timeout` in seconds.
+    and for local files `fsync`, to survive a power cut, `lock_timeout` in seconds, and `hidden_folder`, to
+    start the name of a new folder with a dot.
     """
 
     durable = True
@@ -42,20 +44,22 @@ class JsonlBackend(Backend):
         fsync: bool = False,
         lock_timeout: float = 30,
         max_line_bytes: int = 256 << 20,
+        hidden_folder: bool = False,
     ) -> None:
         super().__init__(path, name)
         lock_timeout = seconds("lock_timeout", lock_timeout)
         if not isinstance(storage_options, Mapping | None):
             raise ConfigError("the option storage_options must be a mapping")
-        if not isinstance(fsync, bool):
-            raise ConfigError(f"the option fsync must be true or false, got {fsync!r}")
+        for option, value in {"fsync": fsync, "hidden_folder": hidden_folder}.items():
+            if not isinstance(value, bool):
+                raise ConfigError(f"the option {option} must be true or false, got {value!r}")
         if not isinstance(max_line_bytes, int) or max_line_bytes <= 0:
             raise ConfigError(
                 f"the option max_line_bytes must be a whole number above 0, got {max_line_bytes!r}"
             )
         if path.lower().endswith(_COMPRESSED):
             raise ConfigError("a compressed file cannot be a buffer: unpack it, or use rollstore import")
-        self._files = self._files_at(path, dict(storage_options or {}), fsync, lock_timeout)
+        self._files = self._files_at(path, dict(storage_options or {}), fsync, lock_timeout, hidden_folder)
         self._max_line_bytes = max_line_bytes
         self._start_draft()
         self._offered: tuple[Lines, Chunk] | None = None
@@ -63,7 +67,9 @@ class JsonlBackend(Backend):
         if not self._find() and create:
             self._store()
 
-    def _files_at(self, path: str, options: dict[str, Any], fsync: bool, lock_timeout: float) -> Files:
+    def _files_at(
+        self, path: str, options: dict[str, Any], fsync: bool, lock_timeout: float, hidden_folder: bool
+    ) -> Files:
         scheme, separator, _ = path.partition("://")
         if separator and scheme != "jsonl":
             import fsspec  # only here, since it takes a tenth of a second
@@ -78,11 +84,11 @@ class JsonlBackend(Backend):
                 raise ConfigError(f"fsspec cannot open it: {error}") from None
             if not isinstance(file_system, LocalFileSystem):
                 self.sharing, self.durable = "process", scheme != "memory"
-                return ObjectFiles(file_system, path)
+                return (HttpFiles if scheme in ("http", "https") else ObjectFiles)(file_system, path)
         self.path = self.file_path(path)
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise ConfigError(f"{self.path} is not a regular file")
-        return LocalFiles(self.path, fsync, lock_timeout)
+        return LocalFiles(self.path, fsync, lock_timeout, hidden_folder)
 
     def _start_draft(self) -> None:
         """Until the buffer is stored, its journal is in memory, so that a look at a file leaves no trace."""
@@ -91,6 +97,7 @@ class JsonlBackend(Backend):
 
     def _find(self) -> bool:
         """Follow the stored buffer of this name, if there is one."""
+        self._files.locate()
         self._free_slot = FIRST
         for slot in (FIRST, slot_for(self.name)):
             label = read_label(self._files, slot)
@@ -109,6 +116,7 @@ class JsonlBackend(Backend):
         return self._journal
 
     def _store(self) -> None:
+        self._files.locate()
         ledger = self._journal.ledger
         label = new_label(self.name, ledger.identity)
         if ledger.headers and not self._files.claim(FIRST, label, ledger):
@@ -138,14 +146,38 @@ class JsonlBackend(Backend):
         raise CorruptionError(f"{journal.file} {what}. To start afresh, remove {journal.folder}")
 
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
+        position = self._append(header, chunks, None)
+        assert position is not None
+        return position
+
+    def append_after(
+        self, known: tuple[int, bytes], header: bytes, chunks: Mapping[str, Chunk], limit: int
+    ) -> list[tuple[int, bytes]] | None:
+        try:
+            if self._append(header, chunks, known) is None:
+                return None
+        except Removed:
+            return None
+        return self.headers(known[0], limit)
+
+    def _append(
+        self, header: bytes, chunks: Mapping[str, Chunk], known: tuple[int, bytes] | None
+    ) -> int | None:
+        """The position, or None if the log lacks `known`."""
         placed, new, data = self._encode(chunks)
+        if known:
+            self._current()
         if not self._stored and not self._opening:
+            if known and not self._journal.ledger.holds(known):
+                return None  # before a folder is made
             self._store()
         journal = self._journal
         with journal.writing():
+            if known and not journal.ledger.holds(known):
+                return None
             # A retry brings its keys again, and their lines must not be written twice.
-            if known := {key for key in chunks if key in journal.ledger.chunks}:
-                placed, new, data = self._encode({k: c for k, c in chunks.items() if k not in known})
+            if stored := {key for key in chunks if key in journal.ledger.chunks}:
+                placed, new, data = self._encode({k: c for k, c in chunks.items() if k not in stored})
             journal.append(header, placed, new, data)
             self._last_placed = {key: at for key, at in placed.items() if isinstance(at, Lines)}
             return journal.ledger.newest
@@ -223,13 +255,13 @@ class JsonlBackend(Backend):
 
     def trim(self, position: int) -> None:
         journal = self._current()
-        with journal.writing():
+        with contextlib.suppress(Removed), journal.writing():
             if (position := min(position, journal.ledger.newest)) > journal.ledger.first:
                 journal.free(Trim(position))
 
     def drop(self, keys: Sequence[str]) -> None:
         journal = self._current()
-        with journal.writing():
+        with contextlib.suppress(Removed), journal.writing():
             if held := [key for key in dict.fromkeys(keys) if key in journal.ledger.chunks]:
                 journal.free(Drop(held))
 
@@ -264,12 +296,20 @@ class JsonlBackend(Backend):
             return found
 
     def names(self) -> list[str]:
+        self._files.locate()
         labels = (read_label(self._files, slot) for slot in self._files.slots())
         return sorted(label.name for label in labels if label)
 
     def destroy(self) -> None:
         journal = self._current()
-        with contextlib.suppress(Removed), journal.writing():
-            journal.destroy()
+        try:
+            with journal.writing():
+                journal.destroy()
+        except Removed:
+            if self.name in self.names():  # a new buffer, which is not this handle's to destroy
+                raise
         self._start_draft()
         self._last_placed = {}
+
+    def close(self) -> None:
+        self._files.close()

@@ -28,6 +28,12 @@ class Files(ABC):
     def lines_file(self, slot: str) -> str:
         return self.file if slot == FIRST else f"{self.folder}/{slot}/lines.jsonl"
 
+    def locate(self) -> None:  # noqa: B027 (optional)
+        """Settle `folder`, where it can have more than one name."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Let go of what is kept between calls."""
+
     @abstractmethod
     def size(self, file: str) -> int | None:
         """None if there is no such file."""

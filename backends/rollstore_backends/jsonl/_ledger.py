@@ -79,6 +79,10 @@ class Ledger(msgspec.Struct, array_like=True, tag="ledger", dict=True):
         for position, header in self.headers.items():
             yield Append(position, header, {})
 
+    def holds(self, known: tuple[int, bytes]) -> bool:
+        position, header = known
+        return self.headers.get(position) == header
+
     def apply(self, change: Change) -> None:
         if isinstance(change, Append):
             self._append(change)

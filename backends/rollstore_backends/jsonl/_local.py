@@ -56,9 +56,16 @@ def _write(descriptor: int, data: bytes, offset: int) -> None:
 
 
 class LocalFiles(Files):
-    def __init__(self, file: str, fsync: bool, lock_timeout: float) -> None:
+    def __init__(self, file: str, fsync: bool, lock_timeout: float, hidden_folder: bool) -> None:
         super().__init__(file)
         self._fsync, self.lock_timeout = fsync, lock_timeout
+        parent, name = os.path.split(self.folder)
+        hidden = os.path.join(parent, f".{name}")
+        self._folders = (hidden, self.folder) if hidden_folder else (self.folder, hidden)
+
+    def locate(self) -> None:
+        """A folder that exists is used under either name, so that all handles share it."""
+        self.folder = next(filter(os.path.isdir, self._folders), self._folders[0])
 
     def size(self, file: str) -> int | None:
         try:

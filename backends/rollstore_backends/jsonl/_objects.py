@@ -8,6 +8,7 @@ import contextlib
 import os
 import posixpath
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,17 +17,21 @@ import msgspec
 
 from rollstore import ConfigError
 from rollstore_backends.jsonl import _frames
-from rollstore_backends.jsonl._journal import LABEL, Files, Journal
+from rollstore_backends.jsonl._journal import LABEL, Files, Journal, Removed
+from rollstore_backends.jsonl._labels import read_label
 from rollstore_backends.jsonl._ledger import Change, Ledger, Lines
 
 _REQUEST_BYTES = 4096  # reading one more segment is taken to cost as much as this many bytes
 _UPLOAD_SECONDS, _SLOWEST_BYTES_PER_SECOND = 20.0, 50_000
+_SECONDS_BETWEEN_LOOKS = 1.0  # at the label, by reads, most of which need no other request
+_IDENTITY_BYTES = 128  # a segment that starts with a ledger has its identity within these
 
 
 class ObjectFiles(Files):
     def __init__(self, file_system: Any, file: str) -> None:
         super().__init__(file)
         self.fs = file_system
+        self._trusted = "s3" not in file_system.protocol
 
     def size(self, file: str) -> int | None:
         try:
@@ -36,11 +41,13 @@ class ObjectFiles(Files):
 
     def read(self, file: str, start: int = 0, stop: int | None = None) -> bytes:
         try:
-            return bytes(self.fs.cat_file(file, start=start or None, end=stop))
+            data = bytes(self.fs.cat_file(file, start=start or None, end=stop))
         except OSError:
             if stop is not None and (size := self.size(file)) is not None and size <= start:
                 return b""  # S3 refuses a range that starts past the end
             raise
+        # A server may answer a request for a range with the whole file.
+        return data[start:stop] if stop is not None and len(data) > stop - start else data
 
     def names_in(self, folder: str) -> list[str]:
         try:
@@ -52,6 +59,7 @@ class ObjectFiles(Files):
         return self.names_in(self.folder)
 
     def claim(self, slot: str, label: bytes, ledger: Ledger) -> bool:
+        self.check_conditional_writes()
         if "s3" not in self.fs.protocol:  # S3 has no folders, and would make a misspelt bucket
             for folder in ("journal", "lines"):
                 self.fs.makedirs(f"{self.folder}/{slot}/{folder}", exist_ok=True)
@@ -59,6 +67,23 @@ class ObjectFiles(Files):
             return False
         first = _segment(f"{self.folder}/{slot}", 1)
         return not ledger.headers or self.create(first, _frames.whole_journal(1, ledger.items()))
+
+    def check_conditional_writes(self) -> None:
+        """Some stores with S3's interface accept If-None-Match, and overwrite all the same."""
+        if self._trusted:
+            return
+        probe = f"{self.folder}/.probe-{os.urandom(8).hex()}"
+        self.create(probe, b"first")
+        try:
+            self._trusted = not self.create(probe, b"second")
+        finally:
+            with contextlib.suppress(PermissionError):
+                self.fs.rm_file(probe)
+        if not self._trusted:
+            raise ConfigError(
+                "this S3 store ignores If-None-Match, so a second process could overwrite writes unnoticed. "
+                "Nothing was written. Use a store or a version that has conditional writes, or a local file"
+            )
 
     def upload(self, file: str, data: bytes, **options: Any) -> None:
         if self.fs.async_impl:  # no timeout of S3's client covers its wait for "100 Continue"
@@ -98,6 +123,7 @@ class _ObjectJournal(Journal):
         self._in_doubt = False  # a request failed, but may have landed
         self._stray: tuple[str, str] | None = None  # lines that may not have committed: a key and the part
         self._destroyed = False
+        self._slot, self._looked = slot, time.monotonic()
 
     def _numbers(self) -> list[int]:
         return [int(name) for name in self._files.names_in(f"{self.folder}/journal") if name.isdecimal()]
@@ -129,16 +155,26 @@ class _ObjectJournal(Journal):
         self.stored_bytes = sum(len(data) + _REQUEST_BYTES for data in contents)
         self._newest = numbers[-1]
 
+    def _is_destroyed(self, seconds_old: float = 0) -> bool:
+        """Only the label tells that another process has done it. The answer may be `seconds_old`."""
+        if not self._destroyed and time.monotonic() >= self._looked + seconds_old:
+            label = read_label(self._files, self._slot)
+            self._destroyed = label is None or label.identity != self.ledger.identity
+            self._looked = time.monotonic()
+        return self._destroyed
+
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
         with self._lock:
-            if self._destroyed:
+            if self._is_destroyed(_SECONDS_BETWEEN_LOOKS):
                 raise self.removed()
             yield
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        with self.reading():
+        with self._lock:
+            if self._is_destroyed():
+                raise self.removed()
             if self._in_doubt:
                 self.load_if_changed()
                 self._remove_stray_lines()
@@ -155,14 +191,15 @@ class _ObjectJournal(Journal):
         self._stray = None
 
     def _add_segment(self, item: Change | Ledger) -> None:
+        self._files.check_conditional_writes()
         file = _segment(self.folder, self._newest + 1)
         data = _frames.whole_journal(self._newest + 1, item.items() if isinstance(item, Ledger) else [item])
         self._in_doubt = True
         if not self._files.create(file, data):
             self._remove_stray_lines()
             raise self._second_writer()
-        # The number is also free if another process has rewritten the journal since, removing our base.
-        if self._bases and self._files.size(_segment(self.folder, self._bases[-1])) is None:
+        # The number is also free if another process has rewritten the journal since, or destroyed it.
+        if not self._still_ours():
             self._files.fs.rm_file(file)  # but not the lines: that process may have read the segment first
             raise self._second_writer()
         if isinstance(item, Ledger):
@@ -173,7 +210,19 @@ class _ObjectJournal(Journal):
         self.stored_bytes += len(data) + _REQUEST_BYTES
         self._in_doubt, self._stray = False, None
 
-    def _second_writer(self) -> ConfigError:
+    def _still_ours(self) -> bool:
+        if not self._bases:
+            return not self._is_destroyed()
+        try:
+            start = self._files.read(_segment(self.folder, self._bases[-1]), 0, _IDENTITY_BYTES)
+        except FileNotFoundError:
+            return False
+        return self.ledger.identity.encode() in start
+
+    def _second_writer(self) -> ConfigError | Removed:
+        if self._is_destroyed():
+            self._remove_stray_lines()
+            return self.removed()
         self._in_doubt, self._stray = False, None
         return ConfigError(
             "another process has changed this buffer, and JSONL on an object store is for one process at a "
@@ -187,6 +236,7 @@ class _ObjectJournal(Journal):
         self, header: bytes, placed: dict[str, Lines | bytes], new: dict[str, Lines], data: bytes
     ) -> None:
         if new:
+            self._files.check_conditional_writes()
             part = f"lines/{self.ledger.newest + 1:012d}-{os.urandom(4).hex()}.jsonl"
             self._in_doubt, self._stray = True, (next(iter(new)), part)
             self._files.upload(f"{self.folder}/{part}", data)

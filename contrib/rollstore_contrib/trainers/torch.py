@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from rollstore import Batch, Buffer, ConfigError, EndOfStream, Lease, Reader, WaitTimeoutError
+from rollstore_contrib.trainers._torch_place import WITHOUT_PREPARE, Place, check_divisible
 
 __all__ = ["QueueDataset", "SampleDataset", "ScanDataset"]
 
@@ -20,6 +20,8 @@ _SECONDS_BETWEEN_END_CHECKS = 0.5
 
 
 class _Dataset(IterableDataset):  # type: ignore[misc]
+    _parents_place = Place()
+
     def __init__(
         self, reader: Reader, batch_size: int, transform: _Transform, shard: tuple[int, int] | None
     ) -> None:
@@ -33,12 +35,14 @@ class _Dataset(IterableDataset):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is not in the process group, so it has to be told its rank.
-        return vars(self) | {"_shard": self._rank_and_world()}
+        return vars(self) | {"_parents_place": self._place()}
+
+    def _place(self) -> Place:
+        return Place.here(self._parents_place)
 
     def _rank_and_world(self) -> tuple[int, int]:
-        if self._shard is None and distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-        return self._shard or (0, 1)
+        place = self._place()
+        return self._shard or ((0, 1) if place.dispatched else (place.rank, place.world))
 
     def _own_shard(self) -> tuple[int, int]:
         """This worker's part of its rank's part, whatever the number of workers that other ranks have."""
@@ -50,8 +54,11 @@ class _Dataset(IterableDataset):  # type: ignore[misc]
         rng = np.random.default_rng([int(torch.randint(2**62, (), device="cpu")), *self._own_shard()])
         return (int(rng.integers(2**62)) for _ in itertools.count())
 
-    def _converted(self, batch: Batch) -> Any:
-        return batch if self._transform is None else self._transform(batch)
+    def _converted(self, batch: Batch, place: Place) -> Any:
+        item = batch if self._transform is None else self._transform(batch)
+        if place.dispatched:
+            check_divisible(item, place.world)
+        return item
 
 
 class ScanDataset(_Dataset):
@@ -75,6 +82,17 @@ class ScanDataset(_Dataset):
         self._shuffle, self._drop_last = shuffle, drop_last
 
     def __iter__(self) -> Iterator[Any]:
+        place = self._place()
+        if place.thinned and self._rank_and_world()[1] > 1:
+            raise ConfigError(
+                f"Accelerate would skip most of each rank's part of the scan: {WITHOUT_PREPARE}"
+            )
+        if place.dispatched and place.world > 1 and tuple(self._shard or ()) == (place.rank, place.world):
+            raise ConfigError(
+                f"Accelerate would read only the shard of rank 0: omit shard, or {WITHOUT_PREPARE}"
+            )
+        if place.unread:
+            return iter(())
         batches = self._reader.scan(
             self._batch_size,
             shuffle=self._shuffle,
@@ -82,7 +100,7 @@ class ScanDataset(_Dataset):
             shard=self._own_shard(),
             seed=next(self._seeds()) if self._shuffle else None,
         )
-        return map(self._converted, batches)
+        return (self._converted(batch, place) for batch in batches)
 
 
 class SampleDataset(_Dataset):
@@ -107,10 +125,11 @@ class SampleDataset(_Dataset):
         self._batches, self._read = batches, _known(read, "strategy", "unit", "min_version", "timeout")
 
     def __iter__(self) -> Iterator[Any]:
-        worker, workers = _worker_and_workers()
-        count = None if self._batches is None else len(range(worker, self._batches, workers))
+        place, (worker, workers) = self._place(), _worker_and_workers()
+        served = place.world if place.dispatched or place.thinned else 1  # Accelerate deals the batches out
+        count = None if self._batches is None else len(range(worker, self._batches * served, workers))
         for seed in itertools.islice(self._seeds(), count):
-            yield self._converted(self._reader.sample(self._batch_size, seed=seed, **self._read))
+            yield self._converted(self._reader.sample(self._batch_size, seed=seed, **self._read), place)
 
 
 class QueueDataset(_Dataset):
@@ -141,14 +160,24 @@ class QueueDataset(_Dataset):
         self._read = _known(read, "strategy", "unit", "subscription", "min_version")
 
     def __iter__(self) -> Iterator[Any]:
+        place = self._place()
+        if place.thinned:
+            raise ConfigError(f"Accelerate would discard most of what each rank takes: {WITHOUT_PREPARE}")
+        if place.prepared and self._ack == "after_step":
+            raise ConfigError(
+                f"Accelerate reads ahead, so a crash would lose the batch in hand: {WITHOUT_PREPARE}"
+            )
+        return self._batches(place)
+
+    def _batches(self, place: Place) -> Iterator[Any]:
         if self._ack == "after_step" and get_worker_info() is not None:
             raise ConfigError(
                 "a DataLoader's workers cannot tell when a step is done: use num_workers=0, or "
                 "ack='on_read' if the batches that they have read ahead may be lost in a crash"
             )
-        while lease := self._next_lease():
+        while not place.unread and (lease := self._next_lease()):
             with lease:
-                item = self._converted(lease.batch)
+                item = self._converted(lease.batch, place)
                 if self._ack == "on_read":
                     lease.ack()
                 yield item

@@ -9,6 +9,7 @@ from rollstore_contrib.trinity._config import (
     is_json_file,
 )
 from rollstore_contrib.trinity._experience import EID, Experience
+from rollstore_contrib.trinity._install import install
 from rollstore_contrib.trinity._queue import QueueWrapper
 from rollstore_contrib.trinity._stored import DBWrapper, FileWrapper
 
@@ -22,6 +23,7 @@ __all__ = [
     "ReadStrategy",
     "StorageConfig",
     "StorageType",
+    "install",
     "is_database_url",
     "is_json_file",
 ]

@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import importlib
 import importlib.util
 import math
 import secrets
 import sys
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -100,6 +102,7 @@ class Experience:
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Experience)]
+_ARGUMENTS = [field.name for field in dataclasses.fields(Experience) if field.init]
 
 
 def _record_of(item: Any) -> dict[str, Any]:
@@ -159,8 +162,38 @@ def _item_of(record: dict[str, Any]) -> Any:
     eid = record.get("eid")
     if not isinstance(eid, dict) or not eid.keys() <= set(_EID_PARTS):
         return record.get(_ITEM, record)
+    if trinity := _trinity():
+        return _trinitys_experience(trinity, record)
     experience = Experience(eid=EID(**record.pop("eid")))
     vars(experience).update(record)  # with the fields of other versions of Trinity
+    return experience
+
+
+@functools.cache
+def _trinity() -> ModuleType | None:
+    try:
+        return importlib.import_module("trinity.common.experience")
+    except ImportError:
+        return None
+
+
+def _trinitys_experience(trinity: ModuleType, record: dict[str, Any]) -> Any:
+    """Trinity's batching needs its own class and enum, and a tensor for each vector."""
+    for name, dtype in _VECTORS.items():
+        if isinstance(values := record.get(name), list | np.ndarray):
+            record[name] = _tensor(np.array(values, dtype) if isinstance(values, list) else values)
+    # For what was written as a mapping, this works out the type and the action mask.
+    derived = Experience(**{name: record[name] for name in _ARGUMENTS if name in record})
+    fields = vars(derived) | record | {"eid": trinity.EID(**record["eid"])}
+    fields |= {name: getattr(derived, name) for name in ("info", "metrics", "action_mask")}
+    if hasattr(trinity, "ExperienceType"):  # later versions use the text
+        fields["experience_type"] = trinity.ExperienceType(fields["experience_type"])
+    # Not through the constructor, which takes every experience that has an action mask for multi-turn.
+    experience = trinity.Experience.__new__(trinity.Experience)
+    for field in dataclasses.fields(experience):
+        if field.default_factory is not dataclasses.MISSING and field.name not in fields:
+            fields[field.name] = field.default_factory()
+    vars(experience).update(fields)
     return experience
 
 

@@ -15,6 +15,7 @@ from rollstore_contrib.trinity._config import (
     BufferConfig,
     StorageConfig,
     batch_size_of,
+    default_file,
     is_database_url,
     is_json_file,
 )
@@ -55,9 +56,11 @@ class QueueWrapper(Wrapper):
 
     def __init__(self, storage_config: Any, config: Any) -> None:
         super().__init__(storage_config, config)
-        storage, identity = self._storage, self._identity(*self._configs())
+        storage, identity = self._storage, self._identity(*self.configs())
         self._capacity, self._decay = identity["capacity"], identity["decay"]
         self._by_priority = storage.use_priority_queue
+        if self._by_priority:
+            self._capacity = min(self._capacity, 2 * batch_size_of(None, self._config))
         self._cooling = _Cooling()
         eviction = {"on_full": "evict", "evict": "lowest_priority", "hooks": [self._cooling]}
         settings = eviction if self._by_priority else {}
@@ -73,7 +76,7 @@ class QueueWrapper(Wrapper):
     @classmethod
     def _path(cls, storage: StorageConfig, config: BufferConfig) -> str | None:
         if not storage.path:
-            return FileWrapper._path(storage, config) if config.cache_dir else None
+            return default_file(storage, config, ".jsonl") if config.cache_dir else None
         if not (is_database_url(storage.path) or is_json_file(storage.path)):
             raise rollstore.ConfigError(
                 f"a queue needs a database URL or a .json or .jsonl file, got {redact(storage.path)!r}"
@@ -82,9 +85,9 @@ class QueueWrapper(Wrapper):
 
     @classmethod
     def _identity(cls, storage: StorageConfig, config: BufferConfig) -> dict[str, Any]:
-        capacity, decay, cooldown = storage.capacity, None, None
+        decay, cooldown = None, None
         if storage.use_priority_queue:
-            capacity = min(capacity, 2 * batch_size_of(None, config))
+            batch_size_of(None, config)  # needed, but not compared: Trinity's "mix" reads with a smaller one
             decay, cooldown = storage.replay_buffer_kwargs.get("decay", 0.1), storage.reuse_cooldown_time
             if (
                 function := storage.replay_buffer_kwargs.get("priority_fn", "linear_decay")
@@ -93,7 +96,7 @@ class QueueWrapper(Wrapper):
         return {
             "path": storage.path,
             "use_priority_queue": storage.use_priority_queue,
-            "capacity": capacity,
+            "capacity": storage.capacity,
             "decay": decay,
             "reuse_cooldown_time": cooldown,
         }
@@ -139,7 +142,7 @@ class QueueWrapper(Wrapper):
         else:
             await self._buffer.write(records, group=next(self._groups))
         if self._mirror is not None:
-            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror._store, records)))
+            await asyncio.shield(asyncio.wrap_future(self._mirroring.submit(self._mirror.write, records)))
 
     async def get_batch(self, batch_size: int, timeout: float | None = None) -> list[Any]:
         """`batch_size` experiences, or fewer after `timeout` seconds or at the end of the stream."""

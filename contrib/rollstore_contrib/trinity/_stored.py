@@ -78,9 +78,7 @@ class _StoredWrapper(Wrapper):
         """Store all the items, or none."""
         if self._ended:
             raise rollstore.EndedError(f"the last writer has released {self._storage.name!r}")
-        self._store(records_of(data))
-
-    def _store(self, records: list[dict[str, Any]]) -> None:
+        records = records_of(data)
         self._buffer.write(records, priority=[number_in_info(record, "priority") for record in records])
 
     def close(self) -> None:
@@ -134,6 +132,10 @@ class FileWrapper(_StoredWrapper):
         if not is_json_file(path):
             raise rollstore.ConfigError(f"a FileWrapper needs a .json or .jsonl path, got {redact(path)!r}")
         return path
+
+    def _settings(self) -> dict[str, Any]:
+        # Trinity loads the file's folder with `datasets`, which takes every visible JSON file in it for data.
+        return {"storage_type": "jsonl", "options": {"hidden_folder": True}}
 
     def read(self) -> list[Any]:
         """All the items in the file, oldest first."""

@@ -37,7 +37,8 @@ class Wrapper(ABC):
         """What two callers of `get_wrapper` must agree on."""
         return {"path": storage.path}
 
-    def _configs(self) -> tuple[StorageConfig, BufferConfig]:
+    def configs(self) -> tuple[StorageConfig, BufferConfig]:
+        """The settings in use, with the default path filled in."""
         return self._storage, self._config
 
     @classmethod
@@ -49,7 +50,7 @@ class Wrapper(ABC):
 
         actor = ray.remote(cls).options(**options, max_concurrency=max_concurrency).remote(*configs)
         try:
-            running = cls._identity(*ray.get(actor._configs.remote()))
+            running = cls._identity(*ray.get(actor.configs.remote()))
         except ray.exceptions.ActorDiedError as error:
             raise ConfigError(f"the actor {name!r} did not start: {redact(str(error))}") from None
         for setting, value in running.items():

@@ -3,11 +3,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+LOWEST_VENV ?= .venv-lowest
+TRINITY_VENV ?= .venv-trinity
+TRINITY_PINS = tests/support/constraints-trinity.txt
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: demo test test-all lint docs bench soak servers
+.PHONY: demo test test-all test-lowest test-trinity lint docs bench soak servers
 
 demo: $(VENV)/.demo
 	$(BIN)/rollstore demo
@@ -17,6 +20,14 @@ test: $(VENV)/.test servers
 
 test-all: test $(VENV)/.torch
 	$(PYTEST) -n 2 -m torch
+
+# The quick tests, with each dependency at the lower bound that pyproject.toml declares.
+test-lowest: $(LOWEST_VENV)/.lowest servers
+	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 -m "not torch and not packaging" \
+		--ignore tests/faults --ignore tests/test_examples.py
+
+test-trinity: $(TRINITY_VENV)/.trinity
+	OMP_NUM_THREADS=1 $(TRINITY_VENV)/bin/python -m pytest tests/contrib/test_trinity_rft.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -36,7 +47,7 @@ soak: $(VENV)/.test servers
 servers: $(VENV)/.created
 	@sh tests/support/install-servers.sh $(VENV)/servers
 
-$(VENV)/.created $(BENCH_VENV)/.created: pyproject.toml constraints.txt
+$(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV)): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --upgrade pip
 	@touch $@
@@ -50,11 +61,22 @@ $(VENV)/.test: $(VENV)/.created
 	@touch $@
 
 $(VENV)/.torch: $(VENV)/.test
-	$(BIN)/python $(INSTALL) --editable ".[rllib,sb3]"
+	$(BIN)/python $(INSTALL) --editable ".[rllib,sb3]" --group trainers
 	@touch $@
 
 $(VENV)/.lint $(VENV)/.docs: $(VENV)/.test
 	$(BIN)/python $(INSTALL) --group $(subst .,,$(@F))
+	@touch $@
+
+# The extra of aiobotocore names the boto3 that suits it, which spares pip a long search.
+$(LOWEST_VENV)/.lowest: $(LOWEST_VENV)/.created tests/support/lowest_versions.py
+	$(@D)/bin/python tests/support/lowest_versions.py all > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/lowest.txt --editable ".[all]" --group test "aiobotocore[boto3]"
+	@touch $@
+
+$(TRINITY_VENV)/.trinity: $(TRINITY_VENV)/.created $(TRINITY_PINS)
+	$(@D)/bin/python -m pip install --quiet --constraint $(TRINITY_PINS) --editable ".[ray,testing]" --group trinity
+	$(@D)/bin/python -m pip install --quiet --constraint $(TRINITY_PINS) --no-deps trinity-rft verl
 	@touch $@
 
 $(BENCH_VENV)/.bench: $(BENCH_VENV)/.created

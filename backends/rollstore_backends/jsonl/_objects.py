@@ -7,6 +7,7 @@ of each write are a new object. A segment is created only if its number is free:
 import contextlib
 import os
 import posixpath
+import sys
 import threading
 import time
 import weakref
@@ -267,4 +268,13 @@ class _ObjectJournal(Journal):
 
 
 _journals: "weakref.WeakValueDictionary[tuple[str, str], _ObjectJournal]" = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_journals.clear)
+
+
+def _start_afresh_after_fork() -> None:
+    _journals.clear()
+    # Before 2025.5, fsspec waits for ever on the parent's event loop unless it is told.
+    if reset := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset()
+
+
+os.register_at_fork(after_in_child=_start_afresh_after_fork)

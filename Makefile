@@ -24,7 +24,7 @@ test-all: test $(VENV)/.torch
 # The quick tests, with each dependency at the lower bound that pyproject.toml declares.
 test-lowest: $(LOWEST_VENV)/.lowest servers
 	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 -m "not torch and not packaging" \
-		--ignore tests/faults --ignore tests/test_examples.py
+		--ignore tests/faults --ignore tests/test_examples.py --ignore tests/ray_adapter/test_restarts.py
 
 test-trinity: $(TRINITY_VENV)/.trinity
 	OMP_NUM_THREADS=1 $(TRINITY_VENV)/bin/python -m pytest tests/contrib/test_trinity_rft.py

@@ -6,28 +6,35 @@ BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 TRINITY_VENV ?= .venv-trinity
 TRINITY_PINS = tests/support/constraints-trinity.txt
+LIBRARIES_VENV ?= .venv-libraries
+LIBRARIES_PINS = tests/support/requirements-libraries.txt
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: demo test test-all test-lowest test-trinity lint docs bench soak servers
+.PHONY: demo test test-all test-lowest test-trinity test-libraries lint docs bench soak servers
 
 demo: $(VENV)/.demo
 	$(BIN)/rollstore demo
 
 test: $(VENV)/.test servers
-	$(PYTEST) -n 3 -m "not torch"
+	$(PYTEST) -n 3 -m "not torch and not libraries"
 
 test-all: test $(VENV)/.torch
 	$(PYTEST) -n 2 -m torch
 
 # The quick tests, with each dependency at the lower bound that pyproject.toml declares.
 test-lowest: $(LOWEST_VENV)/.lowest servers
-	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 -m "not torch and not packaging" \
+	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 \
+		-m "not torch and not packaging and not libraries" \
 		--ignore tests/faults --ignore tests/test_examples.py --ignore tests/ray_adapter/test_restarts.py
 
 test-trinity: $(TRINITY_VENV)/.trinity
 	OMP_NUM_THREADS=1 $(TRINITY_VENV)/bin/python -m pytest tests/contrib/test_trinity_rft.py
+
+# Import and export, against the libraries whose layouts they read and write.
+test-libraries: $(LIBRARIES_VENV)/.libraries
+	OMP_NUM_THREADS=1 $(LIBRARIES_VENV)/bin/python -m pytest tests/contrib/data/libraries
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -47,7 +54,7 @@ soak: $(VENV)/.test servers
 servers: $(VENV)/.created
 	@sh tests/support/install-servers.sh $(VENV)/servers
 
-$(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV)): pyproject.toml constraints.txt
+$(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV) $(LIBRARIES_VENV)): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --upgrade pip
 	@touch $@
@@ -77,6 +84,13 @@ $(LOWEST_VENV)/.lowest: $(LOWEST_VENV)/.created tests/support/lowest_versions.py
 $(TRINITY_VENV)/.trinity: $(TRINITY_VENV)/.created $(TRINITY_PINS)
 	$(@D)/bin/python -m pip install --quiet --constraint $(TRINITY_PINS) --editable ".[ray,testing]" --group trinity
 	$(@D)/bin/python -m pip install --quiet --constraint $(TRINITY_PINS) --no-deps trinity-rft verl
+	@touch $@
+
+# Two versions of LeRobot cannot share a folder, and the older needs an older `datasets`.
+$(LIBRARIES_VENV)/.libraries: $(LIBRARIES_VENV)/.created $(LIBRARIES_PINS)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $(LIBRARIES_PINS)
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
+	$(@D)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D)/lerobot-2 lerobot==0.3.3 datasets==3.6.0
 	@touch $@
 
 $(BENCH_VENV)/.bench: $(BENCH_VENV)/.created

@@ -57,18 +57,24 @@ def _write_source(path: Path, count: int) -> float:
     return total
 
 
+def peak_of_import(source: Path, target: Path) -> tuple[dict, int]:
+    """The command's report, and its peak resident bytes."""
+    command = [sys.executable, "-c", _CHILD, "import", str(source), str(target), "--json"]
+    report, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    return json.loads(report), int(peak)
+
+
 def measure(count: int, folder) -> int:
     """The peak resident bytes of a process that imports `count` transitions, once the result is checked."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         source, target = Path(scratch, "transitions.parquet"), Path(scratch, "imported.db")
         rewards = _write_source(source, count)
-        command = [sys.executable, "-c", _CHILD, "import", str(source), str(target), "--json"]
-        report, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
-        assert json.loads(report)["episodes"] == -(-count // EPISODE_STEPS), report
+        report, peak = peak_of_import(source, target)
+        assert report["episodes"] == -(-count // EPISODE_STEPS), report
         with rollstore.open(target, create=False, cache_bytes=0) as buffer:
             assert len(buffer) == count
             assert sum(batch["reward"].sum(dtype=np.float64) for batch in buffer.scan(50_000)) == rewards
-    return int(peak)
+    return peak
 
 
 if __name__ == "__main__":

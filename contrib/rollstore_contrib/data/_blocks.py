@@ -8,7 +8,7 @@ import datetime
 import decimal
 import enum
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,15 @@ class Block:
     source: str = ""
     unit: str = "row"
     places: Sequence[int] = ()
+    origin: int = 0  # tells sources apart, even those of one name
+    entry: int = 0  # its place in the list that the user gave
+    rectangular: bool = False  # from arrays, whose rows cannot differ in length
+    from_text: bool = False  # its arrays have no dtypes of their own
+    layout: str | None = None
+    fields: Mapping[str, str] | None = None  # these two as in `Steps`
+    episode: Hashable = None
+    policy: Hashable = None  # whose steps these are, if they are all of one
+    transitions: bool = False
 
     @classmethod
     def of_columns(cls, columns: dict[str, Any]) -> "Block":
@@ -56,7 +65,13 @@ class Block:
 
     def part(self, start: int, stop: int) -> "Block":
         rows, length = slice(start, stop), min(stop, self.length) - start
-        return Block(take(self.columns, rows), length, self.source, self.unit, self.places[rows])
+        return dataclasses.replace(
+            self, columns=take(self.columns, rows), length=length, places=self.places[rows]
+        )
+
+    def selection(self, rows: np.ndarray) -> "Block":
+        places = [self.places[row] for row in rows.tolist()]
+        return dataclasses.replace(self, columns=take(self.columns, rows), length=len(rows), places=places)
 
     def followed_by(self, other: "Block") -> "Block":
         joined = Block.of_records(self.records() + other.records())

@@ -33,6 +33,7 @@ _ARRAY_START = re.compile(rf"\s*(?:(?:{_TYPE_NAME}\(|[\[({{])\s*)+(?:[-+.\d\])]|
 _TOKEN = re.compile(rf"{_TYPE_NAME}\(|[\[\](){{}}]|[^\s\[\](){{}},;]+")
 _GAP = re.compile(r"(?:^|[\[,])\s*,")
 _ACCOUNTING = re.compile(r"\s*\([\d.]+\)\s*")
+_QUOTED = re.compile(r"['\"]")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 
 
@@ -117,7 +118,7 @@ def structure(text: str, limits: Limits) -> Any:
     try:
         return json_value(text, limits)
     except json.JSONDecodeError:
-        if looks_numeric(text):
+        if looks_numeric(text) and not _QUOTED.search(_KEYWORD.sub("", text)):
             return numeric(text, limits)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -139,6 +140,8 @@ def unpacked(value: str | bytes, limits: Limits) -> Any:
     if isinstance(value, bytes) and value.startswith(_NPY):
         file = io.BytesIO(value)
         shape, fortran, dtype = npy_header(file)
+        if dtype.hasobject:
+            raise ValueError("arrays of dtype object are refused, since only code could rebuild them")
         return _pickles.array_of(file.read(), dtype, shape, fortran)
     if isinstance(value, bytes) and value.startswith(b"\x80"):
         return _pickles.loads(value, limits)
@@ -168,8 +171,6 @@ def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
             shape, fortran, dtype = read(file)
     except Exception as error:  # NumPy lets the errors of Python's tokeniser through
         raise ValueError(f"the header of an array is damaged ({error})") from None
-    if dtype.hasobject:
-        raise ValueError("arrays of dtype object are refused, since only code could rebuild them")
     if min(shape, default=0) < 0 or not math.prod(shape[1:]) * dtype.itemsize:
         raise ValueError(f"an array cannot have rows of {dtype} with shape {shape}")
     return shape, fortran, dtype

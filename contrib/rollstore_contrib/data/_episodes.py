@@ -1,230 +1,292 @@
 """Finds where episodes end, in a first pass over the blocks, and marks that in a second.
 
-Steps are put in lanes by their episode id and their agent or environment. A buffer starts a new episode in
-a lane after each end flag, so all that is needed is a flag on the steps that are last without one.
+A buffer starts a new episode in a lane after each end flag, so all that is needed is a flag on exactly the
+steps that are last.
 """
 
-import zlib
 from array import array
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore_contrib.data._blocks import ABSENT, Block, is_gap, items_of, take
-from rollstore_contrib.data._cells import flag
-from rollstore_contrib.data._names import METADATA, actor_columns
-from rollstore_contrib.data._report import ImportReport
+from rollstore_contrib.data._blocks import ABSENT, Block, items_of, take
+from rollstore_contrib.data._format import Options
+from rollstore_contrib.data._lanes import EPISODE, NO_LANE, end_flags, fingerprints, following_rows, lane_keys
+from rollstore_contrib.data._names import FINAL, START
+from rollstore_contrib.data._spool import Spool
+from rollstore_contrib.data._suspicion import refuse_unused_columns
 
-EPISODE = METADATA["episode"]
-NO_LANE = -1
+_UNKNOWN = -1  # in place of a fingerprint
 
 
 class _Tail(NamedTuple):
-    """The latest step of a lane, if it has no end flag."""
+    """The latest row of a lane."""
 
     lane: int
     row: int
-    source: str
-    next_obs: int | None
+    origin: int
+    next_obs: int
+    flagged: bool
+    final: bool
+
+
+class _Links(NamedTuple):
+    """Each row that has a successor in this block. `before` counts from the first block, `after` in this."""
+
+    before: np.ndarray
+    after: np.ndarray
+    same_file: np.ndarray
+    next_obs: np.ndarray
+    flagged: np.ndarray
+    final: np.ndarray
+
+
+class _Rows:
+    """Row numbers that are collected in the first pass and looked up in the second."""
+
+    def __init__(self) -> None:
+        self._rows = array("q")
+        self._sorted = True
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, rows: "np.ndarray | list[int] | _Rows") -> None:
+        self._rows.frombytes(np.asarray(rows.all() if isinstance(rows, _Rows) else rows, np.int64).tobytes())
+        self._sorted = False
+
+    def all(self) -> np.ndarray:
+        rows = np.frombuffer(self._rows, np.int64)
+        if not self._sorted:
+            rows.sort()
+            self._sorted = True
+        return rows
+
+    def within(self, start: int, length: int) -> np.ndarray:
+        rows = self.all()
+        first, last = np.searchsorted(rows, [start, start + length])
+        return np.asarray(rows[first:last] - start)
 
 
 class Episodes:
-    def __init__(self, report: ImportReport) -> None:
-        self._report = report
-        self._rows = self._lanes = self._links = 0
+    def __init__(self, options: Options, observations: Spool) -> None:
+        self._options, self._report = options, options.report
+        self._rows = self._lanes = self._links = self.final_rows = 0
         self._tails: dict[Any, _Tail] = {}
-        self._breaks = array("q")  # rows whose next_obs is not the obs of the next step in the lane
-        self._seams = array("q")  # rows whose lane goes on in another file, with no next_obs to confirm it
-        self._broken_seams = array("q")
-        self._later_obs: dict[int, dict[int, Any]] = {}  # by the first row of a block, then by row
-        self._block_of_tail: dict[int, int] = {}
-        self._cuts = np.empty(0, np.int64)
-        self._has_ids = self._derives_next_obs = False
+        self._ended: list[Any] = []  # the keys of the last block's tails that need not be kept any longer
+        self._breaks = _Rows()  # rows whose next_obs is not the obs of the next step in the lane
+        self._seams = _Rows()  # rows whose lane goes on in another file, with no next_obs to confirm it
+        self._broken_seams = _Rows()
+        self._cuts = _Rows()  # rows that are last without a flag
+        self._inner_flags = _Rows()
+        self._before_final = {"terminated": _Rows(), "truncated": _Rows()}
+        # The obs that follows a row in a later block waits on disk, since it may be an image.
+        self._observations = observations
+        self._later_rows, self._later_places = array("q"), array("q")
+        self._cuts_are = "truncated"
+        self._has_ids = self._has_starts = self._derives_next_obs = self._repeats_obs = False
 
-    def follow(self, block: Block, transitions: bool) -> None:
+    def follow(self, block: Block) -> None:
         """The first pass. It leaves each row's lane in the episode column."""
         start, self._rows = self._rows, self._rows + block.length
-        if not transitions and EPISODE not in block.columns:
+        if not block.transitions and EPISODE not in block.columns:
             return
-        self._has_ids |= EPISODE in block.columns
-        keys, codes = _lane_keys(block, transitions)
-        terminated, truncated = _end_flags(block)
-        stepping = np.array([key is not None for key in keys])[codes]
-        self._report.terminated += int((terminated & stepping).sum())
-        self._report.truncated += int((truncated & stepping).sum())
-        ends = terminated | truncated
-        self._report.episodes += int((ends & stepping).sum())
-
-        following = _following(codes)
-        linked = np.flatnonzero((following >= 0) & ~ends & stepping)
-        self._links += len(linked)
-        obs = next_obs = None
-        if {"obs", "next_obs"} <= block.columns.keys():
-            obs, next_obs = (_fingerprints(block.columns[name]) for name in ("obs", "next_obs"))
-            self._breaks.extend((start + linked[next_obs[linked] != obs[following[linked]]]).tolist())
-        derives = transitions and obs is None
+        keys, codes = lane_keys(block)
+        has_ids, has_starts = EPISODE in block.columns, START in block.columns
+        derives = block.transitions and "next_obs" not in block.columns
+        self._has_ids |= has_ids
+        self._has_starts |= has_starts
         self._derives_next_obs |= derives
+        never = np.zeros(block.length, bool)
+        starts, final = block.columns.pop(START, never), block.columns.get(FINAL, never)
+        self.final_rows += int(final.sum())
+        terminated, truncated = end_flags(block)
+        ends = terminated | truncated | final
+        obs = next_obs = np.full(block.length, _UNKNOWN)
+        if {"obs", "next_obs"} <= block.columns.keys():
+            obs, next_obs = (fingerprints(block.columns[name]) for name in ("obs", "next_obs"))
 
+        by_id = self._ids_decide(block)
+        links = self._link(
+            block, start, keys, codes, _Links(never, never, never, next_obs, ends, final), by_id
+        )
+        after, same_file = links.after, links.same_file
+        comparable = (links.next_obs != _UNKNOWN) & (obs[after] != _UNKNOWN)
+        continues = comparable & (links.next_obs == obs[after])
+        restarts = starts[after] | (~same_file & (by_id and block.fields is not None and not has_starts))
+        inner = links.flagged & ~links.final & ~restarts & (same_file | has_starts)
+        if by_id:
+            self._inner_flags.add(links.before[inner])
+        elif has_ids and block.transitions and self._options.episodes_from is None:
+            # An id that comes up again further on is only used twice.
+            adjacent = links.before + 1 == start + after
+            self._refuse_inner_flags(block, after[inner & (adjacent | continues | ends[after])])
+        unflagged = ~links.flagged | (inner & by_id)
+        self._cuts.add(links.before[unflagged & restarts])
+        linked = unflagged & ~restarts
+        self._links += int(linked.sum())
+        self._before_final["terminated"].add(links.before[linked & (final & terminated)[after]])
+        self._before_final["truncated"].add(links.before[linked & (final & ~terminated)[after]])
+        if not has_starts:
+            self._breaks.add(links.before[linked & comparable & ~continues & same_file])
+            self._broken_seams.add(links.before[linked & comparable & ~continues & ~same_file])
+            self._seams.add(links.before[linked & ~comparable & ~same_file])
+        if derives:
+            inside = linked & same_file
+            refuse_unused_columns(block, links.before[inside] - start, after[inside], self._options)
+            earlier = linked & (links.before < start)
+            for row, item in zip(links.before[earlier], _items(block, after[earlier]), strict=True):
+                self._later_rows.append(row)
+                self._later_places.append(self._observations.add(item))
+
+    def _ids_decide(self, block: Block) -> bool:
+        """Whether a flag counts only on the last row of its id, or the last before a start."""
+        if self._options.episodes_from is not None:
+            return self._options.episodes_from == "id" and EPISODE in block.columns
+        known = block.layout is not None and (block.episode is not None or "episode" in (block.fields or ()))
+        return (known and EPISODE in block.columns) or FINAL in block.columns
+
+    def _link(
+        self, block: Block, start: int, keys: list[Any], codes: np.ndarray, rows: _Links, by_id: bool
+    ) -> _Links:
+        """`rows` describes every row of the block, as if each had a successor."""
+        following = following_rows(codes)
+        stepping = np.array([key is not None for key in keys])[codes]
+        here = np.flatnonzero((following >= 0) & stepping)
         firsts = np.unique(codes, return_index=True)[1].tolist()
         lasts = (block.length - 1 - np.unique(codes[::-1], return_index=True)[1]).tolist()
-        lanes = np.full(len(keys), NO_LANE)
+        lanes, earlier, ended = np.full(len(keys), NO_LANE), [], []
         for code, (key, first, last) in enumerate(zip(keys, firsts, lasts, strict=True)):
             if key is None:
                 continue
-            tail = self._tails.pop(key, None)
-            lanes[code] = self._lanes if tail is None else tail.lane
+            tail = self._tails.get(key)
+            lanes[code] = lane = self._lanes if tail is None else tail.lane
             self._lanes += tail is None
             if tail is not None:
-                self._link(tail, block, first, None if obs is None else int(obs[first]))
-            if not ends[last]:
-                leads_to = None if next_obs is None else int(next_obs[last])
-                self._tails[key] = _Tail(int(lanes[code]), start + last, block.source, leads_to)
-                if derives:
-                    self._block_of_tail[start + last] = start
+                earlier.append((tail.row, first, tail.origin == block.origin, *tail[3:]))
+            flagged, final = bool(rows.flagged[last]), bool(rows.final[last])
+            self._tails[key] = _Tail(
+                lane, start + last, block.origin, int(rows.next_obs[last]), flagged, final
+            )
+            if final or (flagged and not by_id):
+                ended.append(key)
+        for key in self._ended:
+            if self._tails[key].row < start:
+                del self._tails[key]
+        self._ended = ended
         block.columns[EPISODE] = lanes[codes]
+        within = [start + here, following[here], np.ones(len(here), bool), *(part[here] for part in rows[3:])]
+        across = np.array(earlier, np.int64).reshape(-1, len(within)).T
+        return _Links(*(np.concatenate([b.astype(a.dtype), a]) for a, b in zip(within, across, strict=True)))
 
-    def _link(self, tail: _Tail, block: Block, row: int, obs: int | None) -> None:
-        self._links += 1
-        same_file = tail.source == block.source
-        if obs is not None and tail.next_obs is not None:
-            if obs != tail.next_obs:
-                (self._breaks if same_file else self._broken_seams).append(tail.row)
-        elif not same_file:
-            self._seams.append(tail.row)
-        if (start := self._block_of_tail.pop(tail.row, None)) is not None:
-            later = items_of(take(block.columns["obs"], np.array([row])))[0]
-            self._later_obs.setdefault(start, {})[tail.row - start] = later
+    def _refuse_inner_flags(self, block: Block, rows: np.ndarray) -> None:
+        if len(rows):
+            raise block.error(
+                int(rows.min()),
+                "the episode goes on after an end flag. Give --episodes-from id if only its last flag "
+                "counts, or --episodes-from flags if each flag ends an episode",
+            )
 
     def conclude(self, flagged: bool, exported: bool) -> None:
         """Choose the unflagged ends, now that all rows are known."""
         if not self._lanes:
             return
-        notes, warnings = self._report.inferred, self._report.warnings
-        cuts = array("q", (tail.row for tail in self._tails.values()))
+        notes, warnings, cuts = self._report.inferred, self._report.warnings, self._cuts
+        cuts.add([tail.row for tail in self._tails.values() if not tail.flagged])
         breaks = len(self._breaks) + len(self._broken_seams)
         # Where most steps follow on from each other, one that does not starts a new episode.
         telling = 2 * breaks <= self._links
         if exported:  # each file numbers its own episodes, and steps may have left the buffer
-            cuts += self._seams + self._broken_seams + (self._breaks if telling else array("q"))
-            unexplained = 0
+            chosen, unexplained = [self._seams, self._broken_seams, *[self._breaks] * telling], 0
         elif self._has_ids:
             notes.append("Episodes come from the id column.")
-            cuts += self._broken_seams if telling else array("q")  # each file counts its episodes from 0
+            chosen = [self._broken_seams] * telling  # each file counts its episodes from 0
             unexplained = len(self._breaks) if telling else breaks
         else:
             basis = "the end flags" if flagged else "breaks in the observations"
-            notes.append(
-                f"Episodes come from {'the files' if self._derives_next_obs and not flagged else basis}."
-            )
+            basis = "the files" if self._derives_next_obs and not flagged else basis
+            notes.append(f"Episodes come from {'the marks of their starts' if self._has_starts else basis}.")
             unexplained = breaks if flagged and not telling else 0
-            cuts += self._seams if unexplained else self._seams + self._breaks + self._broken_seams
+            chosen = [self._seams] if unexplained else [self._seams, self._breaks, self._broken_seams]
+        for rows in chosen:
+            cuts.add(rows)
         if unexplained:
             warnings.append(
                 f"In {unexplained:,} steps next_obs is not the obs of the episode's next step. If the rows "
                 "are shuffled or interleaved, n-step returns and slices will be wrong: sort them, or name "
                 "the episode column with --map episode=COLUMN."
             )
-        if cuts:
+        if self._has_starts and not flagged:  # nothing says how they ended, unless the user does
+            self._cuts_are = self._options.done_means or "truncated"
+        if len(cuts):
             notes.append(
-                f"{len(cuts):,} episodes end without a flag, so their last step is marked truncated."
+                f"{len(cuts):,} episodes end without a flag, so their last step is marked {self._cuts_are}."
             )
-        self._cuts = np.sort(np.array(cuts, np.int64))
-        self._report.episodes += len(cuts)
-        self._report.truncated += len(cuts)
-        if self._derives_next_obs:
+        if len(self._inner_flags):
+            notes.append(f"{len(self._inner_flags):,} end flags lie inside their episode, and were cleared.")
+        if self.final_rows:
+            notes.append(
+                f"{self.final_rows:,} rows hold only an episode's last observation, and are no steps."
+            )
+        if self._derives_next_obs and (len(cuts) or not self.final_rows):
             warnings.append(
                 "There is no next_obs, so it is the obs of the episode's next step. The last step of each "
                 "episode repeats its own obs, which matters if you bootstrap from a truncated step."
             )
+        order = np.argsort(self._later_rows)
+        self._later = np.array([self._later_rows, self._later_places], np.int64)[:, order]
 
-    def mark(self, block: Block, start: int, transitions: bool) -> None:
-        """The second pass, for the block that begins at the row `start`."""
-        columns = block.columns
-        first, last = np.searchsorted(self._cuts, [start, start + block.length])
-        if last > first:
-            flags = columns.get("truncated", [ABSENT] * block.length).copy()
-            for row in (self._cuts[first:last] - start).tolist():
-                flags[row] = True
-            columns["truncated"] = flags
-        if transitions and "next_obs" not in columns:
-            following, ends = _following(columns[EPISODE]), columns["terminated"] | columns["truncated"]
-            rows = np.where(ends | (following < 0), np.arange(block.length), following)
-            later = {row: obs for row, obs in self._later_obs.get(start, {}).items() if not ends[row]}
-            columns["next_obs"] = _patched(take(columns["obs"], rows), later)
-
-
-def _lane_keys(block: Block, transitions: bool) -> tuple[list[Any], np.ndarray]:
-    """The distinct keys, and each row's place among them. Rows with the key None are in no episode."""
-    names = [EPISODE] * (EPISODE in block.columns) + (actor_columns(block.columns) if transitions else [])
-    if not names:
-        return [()], np.zeros(block.length, np.int64)
-    columns = [block.columns[name] for name in names]
-    parts = [each.tolist() if isinstance(each, np.ndarray) else items_of(each) for each in columns]
-    places: dict[Any, int] = {}
-    codes = []
-    for row, values in enumerate(zip(*parts, strict=True)):
-        key = None
-        if names[0] != EPISODE or not (is_gap(values[0]) or values[0] != values[0]):
-            key = tuple(v if type(v) in (int, str) else _hashable(v) for v in values)
-        elif transitions:
-            raise block.error(row, "the episode id has no value")
-        codes.append(places.setdefault(key, len(places)))
-    return list(places), np.array(codes)
-
-
-def _hashable(value: Any) -> Any:
-    if is_gap(value) or (isinstance(value, float) and value != value):
-        return None
-    return value if isinstance(value, float | bytes | np.generic) else repr(value)
+    def mark(self, block: Block, start: int) -> Block:
+        """The second pass, for the block that begins at the row `start`. It counts the episodes."""
+        columns, length, report = block.columns, block.length, self._report
+        if not start:
+            report.episodes = report.terminated = report.truncated = 0
+        if EPISODE not in columns:
+            return block
+        before_final = np.zeros(length, bool)
+        for name, rows in self._before_final.items():
+            _set(block, name, self._inner_flags.within(start, length), False)
+            _set(block, name, last := rows.within(start, length), True)
+            before_final[last] = True
+        _set(block, self._cuts_are, self._cuts.within(start, length), True)
+        terminated, truncated = end_flags(block)
+        if block.transitions and "next_obs" not in columns:
+            following, stops = following_rows(columns[EPISODE]), (terminated | truncated) & ~before_final
+            sources = np.where(stops | (following < 0), np.arange(length), following)
+            found = self._later[
+                :, slice(*np.searchsorted(self._later[0], [start, start + length]))
+            ].T.tolist()
+            later = {
+                row - start: self._observations.at(place) for row, place in found if not stops[row - start]
+            }
+            columns["next_obs"] = _patched(take(columns["obs"], sources), later)
+        steps = ~columns.pop(FINAL, np.zeros(length, bool))
+        counted = steps & (columns[EPISODE] != NO_LANE)
+        report.terminated += int((terminated & counted).sum())
+        report.truncated += int((truncated & counted).sum())
+        report.episodes += int(((terminated | truncated) & counted).sum())
+        return block if steps.all() else block.selection(np.flatnonzero(steps))
 
 
-def _end_flags(block: Block) -> list[np.ndarray]:
-    flags = []
-    for name in ("terminated", "truncated"):
-        column = block.columns.get(name, np.zeros(block.length, bool))
-        if not isinstance(column, np.ndarray) or column.size != block.length:
-            column = [_is_set(item) for item in items_of(column)]
-        flags.append(np.asarray(column, bool).reshape(-1))
-    return flags
+def _set(block: Block, name: str, rows: np.ndarray, value: bool) -> None:
+    if len(rows):
+        flags = block.columns.get(name, [ABSENT] * block.length).copy()
+        for row in rows.tolist():
+            flags[row] = value
+        block.columns[name] = flags
 
 
-def _is_set(item: Any) -> bool:
-    try:
-        return not is_gap(item) and flag(item)
-    except ValueError:
-        return False  # the buffer refuses it, if the row is a step
-
-
-def _following(lanes: np.ndarray) -> np.ndarray:
-    """For each row the next one in its lane, or -1."""
-    order = np.argsort(lanes, kind="stable")
-    same = lanes[order[:-1]] == lanes[order[1:]]
-    following = np.full(len(lanes), -1)
-    following[order[:-1][same]] = order[1:][same]
-    return following
-
-
-def _fingerprints(column: Any) -> np.ndarray:
-    """A number for each row that is equal where the rows are, to the precision of float32."""
-    if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
-        with np.errstate(over="ignore", invalid="ignore"):
-            bits = (column.reshape(len(column), -1).astype(np.float32) + np.float32(0)).view(np.uint32)
-        return np.fromiter(map(zlib.crc32, np.ascontiguousarray(bits)), np.int64, len(column))
-    if isinstance(column, dict):
-        return sum(
-            _fingerprints(column[key]) * (zlib.crc32(str(key).encode(errors="replace")) >> 16 | 1)
-            for key in column
-        )  # type: ignore[return-value]
-    return np.array([_fingerprint(item) for item in column], np.int64)
-
-
-def _fingerprint(item: Any) -> int:
-    if isinstance(item, np.ndarray) and item.dtype.kind in "biuf":
-        return int(_fingerprints(item[None])[0])
-    return zlib.crc32(item.tobytes() if isinstance(item, np.ndarray) else ascii(item).encode())
+def _items(block: Block, rows: np.ndarray) -> list[Any]:
+    return items_of(take(block.columns["obs"], rows))
 
 
 def _patched(column: Any, items: dict[int, Any]) -> Any:
+    if isinstance(column, dict) and all(
+        isinstance(i, dict) and i.keys() == column.keys() for i in items.values()
+    ):
+        return {
+            key: _patched(part, {row: i[key] for row, i in items.items()}) for key, part in column.items()
+        }
     if isinstance(column, np.ndarray) and all(
         isinstance(item, np.ndarray | np.generic) and item.shape == column.shape[1:]
         for item in items.values()

@@ -16,8 +16,12 @@ from typing import IO, Any
 
 from rollstore import ConfigError, RollstoreError
 from rollstore.plugins import file_format, file_formats, redact
+from rollstore_contrib.data._folder import Folder, Opener
 from rollstore_contrib.data._format import DataError, Format, Options, Source
+from rollstore_contrib.data._gathering import blamed, claimed
+from rollstore_contrib.data._layout import Layout
 from rollstore_contrib.data._limits import Limits
+from rollstore_contrib.data._names import natural_order
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 _COMPRESSED = {rb"\x1f\x8b": ".gz", rb"BZh\d1AY&SY": ".bz2", rb"\xfd7zXZ": ".xz"}
@@ -31,6 +35,9 @@ _UNREADABLE = {
 }
 _NOT_DATA = re.compile(r"(^|/)([._][^/]*/.*|[._][^/]*|(\w*metadata|dataset_info|dataset_infos|state)\.json)$")
 _ARCHIVE_DEPTH = 3
+
+Read = tuple[Source, Iterator[Any]]
+"""A source, and what its reader yields."""
 
 
 def is_file_system(scheme: str) -> bool:
@@ -50,8 +57,18 @@ def is_jsonl_buffer(url: str) -> bool:
     return False
 
 
-def new_format(name: str) -> Format:
-    return file_format(name)()  # type: ignore[no-any-return]
+def new_format(name: str, **settings: Any) -> Format:
+    return file_format(name)(**settings)  # type: ignore[no-any-return]
+
+
+def known_layouts(chosen: str | None) -> dict[str, Layout]:
+    """All installed layouts, or only the one that `--format` names."""
+    found = {}
+    for name in file_formats():
+        with contextlib.suppress(ConfigError):  # a broken plugin must not take the others with it
+            if isinstance(kind := file_format(name), type) and issubclass(kind, Layout):
+                found[name] = kind()
+    return {chosen: found[chosen]} if chosen in found else found
 
 
 def format_by_suffix(path: str) -> str | None:
@@ -65,7 +82,7 @@ def format_by_suffix(path: str) -> str | None:
     return None
 
 
-def sources(url: str, options: Options) -> Generator[tuple[Source, Format]]:
+def sources(url: str, options: Options) -> Generator[Read]:
     import fsspec
 
     name = redact(url)
@@ -75,14 +92,20 @@ def sources(url: str, options: Options) -> Generator[tuple[Source, Format]]:
                 yield from _unpacked("the standard input", file, options, 0)
             return
         system, path = fsspec.core.url_to_fs(url)
-        if system.isfile(path):
-            paths = [path]
-        elif system.isdir(path):
-            paths = _data_files(system.find(path), path.rstrip("/"), options)
-        else:
-            paths = sorted(filter(system.isfile, system.glob(path)), key=natural_order)
+        if not system.isfile(path) and system.isdir(path):
+            root = path.rstrip("/")
+            paths = [each[len(root) + 1 :] for each in system.find(path)]
+            yield from _folder(
+                name.rstrip("/"), paths, lambda p: system.open(f"{root}/{p}", "rb"), options, 0
+            )
+            return
+        paths = (
+            [path]
+            if system.isfile(path)
+            else sorted(filter(system.isfile, system.glob(path)), key=natural_order)
+        )
         if not paths:
-            raise DataError(f"{name}: {'it holds no data files' if system.isdir(path) else 'no such file'}")
+            raise DataError(f"{name}: no such file")
         for each in paths:
             name = redact(url if each == path else system.unstrip_protocol(each).removeprefix("file://"))
             with system.open(each, "rb") as file:
@@ -93,16 +116,62 @@ def sources(url: str, options: Options) -> Generator[tuple[Source, Format]]:
         raise DataError(f"{name}: {redact(str(error)) or repr(error)}. Nothing was imported.") from error
 
 
-def natural_order(path: str) -> list[Any]:
-    """So that part-2 comes before part-10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]{1,99})", path))]
+def _folder(name: str, paths: list[str], opener: Opener, options: Options, depth: int) -> Iterator[Read]:
+    """First the folders that layouts claim, at any depth, and then the other files one by one."""
+    unclaimed: list[str] = []
+
+    def seekable(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return _copied(opener, path) if depth else opener(path)
+
+    def claims(prefix: str, paths: list[str]) -> Iterator[Read]:
+        source = Source(f"{name}/{prefix}".rstrip("/"), io.BytesIO(), options)
+        with blamed(source):
+            blocks = claimed(
+                "read_folder", Folder(paths, source, lambda p: seekable(prefix + p), _file_items)
+            )
+        if blocks is not None:
+            yield source, blocks
+            return
+        inner: dict[str, list[str]] = {}
+        for path in paths:
+            folder, separator, rest = path.partition("/")
+            if separator and not folder.startswith((".", "_")):
+                inner.setdefault(folder, []).append(rest)
+            else:
+                unclaimed.append(prefix + path)
+        for folder, within in inner.items():
+            yield from claims(f"{prefix}{folder}/", within)
+
+    yield from claims("", sorted(paths, key=natural_order))
+    members = _data_files(unclaimed, options, alone=len(unclaimed) == len(paths))
+    if not members and len(unclaimed) == len(paths):
+        raise DataError(f"{name}: it holds no data files")
+    for member in members:
+        with blamed(Source(f"{name}/{member}", io.BytesIO(), options)), opener(member) as file:
+            yield from _unpacked(f"{name}/{member}", file, options, depth)
 
 
-def _data_files(paths: list[str], root: str, options: Options) -> list[str]:
-    """Folders also hold notes, markers and checksums."""
-    shown = sorted((path for path in paths if not _NOT_DATA.search(path[len(root) :])), key=natural_order)
+@contextlib.contextmanager
+def _copied(opener: Opener, path: str) -> Iterator[IO[bytes]]:
+    with opener(path) as file, local_copy(file) as copy:
+        yield copy
+
+
+def _file_items(source: Source) -> Iterator[Any]:
+    head = source.file.read(64)
+    source.file.seek(0)
+    return _items(_detected(source.name, head), source)
+
+
+def _items(format: str, source: Source) -> Iterator[Any]:
+    yield from new_format(format).read(source)  # as a generator, so that even an early error gets its place
+
+
+def _data_files(paths: list[str], options: Options, alone: bool) -> list[str]:
+    """Folders also hold notes, markers and checksums. `alone` says that no layout has found data there."""
+    shown = sorted((path for path in paths if not _NOT_DATA.search(path)), key=natural_order)
     chosen = [path for path in shown if path.lower().endswith(".zip") or format_by_suffix(path)]
-    if not chosen and (options.format or len(shown) == 1):
+    if alone and not chosen and (options.format or len(shown) == 1):
         return shown
     if skipped := sorted(map(posixpath.basename, set(shown) - set(chosen))):
         options.report.warnings.append(
@@ -111,7 +180,7 @@ def _data_files(paths: list[str], root: str, options: Options) -> list[str]:
     return chosen
 
 
-def _unpacked(name: str, file: IO[bytes], options: Options, depth: int) -> Iterator[tuple[Source, Format]]:
+def _unpacked(name: str, file: IO[bytes], options: Options, depth: int) -> Iterator[Read]:
     if depth > _ARCHIVE_DEPTH:
         raise ValueError("it is an archive within too many archives")
     with contextlib.ExitStack() as stack:
@@ -127,12 +196,19 @@ def _unpacked(name: str, file: IO[bytes], options: Options, depth: int) -> Itera
             archive = stack.enter_context(zipfile.ZipFile(file))
             yield from _members(name, archive, file, options, depth)
         else:
-            format = options.format or _detected(name, head)
+            named = options.format is not None and not _is_only_a_layout(options.format, options)
+            format = str(options.format) if named else _detected(name, head)
             if options.query is not None and format != "sqlite":
                 raise ConfigError(f"--query needs a database, but {name} is {format}")
             if depth and format not in ("jsonl", "csv"):  # seeking backwards would decompress it again
                 file = stack.enter_context(local_copy(file))
-            yield Source(name, file, options), new_format(format)
+            source = Source(name, file, options)
+            yield source, _items(format, source)
+
+
+def _is_only_a_layout(format: str, options: Options) -> bool:
+    """Such a format says nothing about the kind of file."""
+    return format in options.layouts and type(options.layouts[format]).read is Format.read
 
 
 def _claims_zip(name: str) -> bool:
@@ -142,7 +218,7 @@ def _claims_zip(name: str) -> bool:
 
 def _members(
     name: str, archive: zipfile.ZipFile, file: IO[bytes], options: Options, depth: int
-) -> Iterator[tuple[Source, Format]]:
+) -> Iterator[Read]:
     options.limits.check("archive_bytes", sum(each.file_size for each in archive.infolist()), "the archive")
     names = [each.filename for each in archive.infolist() if not each.is_dir()]
     if "[Content_Types].xml" in names:
@@ -150,13 +226,10 @@ def _members(
     if any(each.endswith("/data.pkl") for each in names):
         raise ValueError("torch.save wrote it, and it could run code. Load it yourself for import_data")
     if all(each.endswith(".npy") for each in names):
-        yield Source(name, file, options), new_format("npz")
-        return
-    if not (members := _data_files(names, "", options)):
-        raise ValueError("it holds no data files")
-    for member in members:
-        with archive.open(member) as inner:
-            yield from _unpacked(f"{name}/{member}", inner, options, depth + 1)
+        source = Source(name, file, options)
+        yield source, _items("npz", source)
+    else:
+        yield from _folder(name, names, archive.open, options, depth + 1)
 
 
 def _detected(name: str, head: bytes) -> str:

@@ -3,22 +3,18 @@
 import codecs
 import dataclasses
 import io
-import itertools
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from rollstore import Batch, ConfigError, RollstoreError
+from rollstore_contrib.data import _cells
 from rollstore_contrib.data._limits import Limits
 from rollstore_contrib.data._report import ImportReport, add_once
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_SCAN_BYTES = 1 << 16
+_UP_TO_OTHER_BYTE = re.compile(rb"[\0-\x7f]*[^\n]*")
 
 
 class DataError(RollstoreError, ValueError):
@@ -36,6 +32,12 @@ class Options:
     query: str | None = None
     encoding: str | None = None
     decimal: str | None = None
+    mapping: Mapping[str, str | Sequence[str]] = dataclasses.field(default_factory=dict)
+    done_means: str | None = None
+    episodes_from: str | None = None
+    axes: str | None = None
+    partial: bool = False
+    layouts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 class Source:
@@ -45,7 +47,9 @@ class Source:
         self.name = name
         self.file = file
         self.line = 0  # errors name it, where it is not 0
+        self.lines_of_piece: Sequence[int] = ()  # or these, for the rows that `Table.columns` gave last
         self.options = options
+        self._encoding = options.encoding
         self.unit = "line"  # what `line` counts
 
     def lines(self, size: int | None = None) -> Generator[str]:
@@ -53,18 +57,23 @@ class Source:
 
         With `size`, a longer line comes in pieces of that many characters.
         """
-        if size is not None:
-            yield from self._pieces(size)
-            return
-        limits = self.options.limits
-        pieces = self._pieces(limits.line_bytes + 1)
-        for number in itertools.count(1):
-            self.line = number  # before the read, which may fail
-            if not (text := next(pieces, "")):
-                self.line = number - 1
-                return
-            limits.check("line_bytes", len(text), "the line")
-            yield text
+        limits, encoding = self.options.limits, self.encoding
+        self.file.seek(0)
+        reader, number = io.TextIOWrapper(self.file, encoding, newline=""), 1
+        try:
+            while text := reader.readline(size or limits.line_bytes + 1):
+                self.line = number
+                limits.check("line_bytes", len(text), "the line")
+                yield text
+                number += text[-1] in "\r\n"
+        except UnicodeDecodeError as error:
+            self.line = number + error.object.count(b"\n", 0, error.start)
+            raise ValueError(
+                f"the text is not {encoding} throughout; name its encoding with --encoding"
+            ) from None
+        finally:
+            if not self.file.closed:
+                reader.detach()  # or it would close the file
 
     def note(self, sentence: str) -> None:
         """Tell the user what was inferred."""
@@ -74,41 +83,39 @@ class Source:
         """Tell the user of something that may be wrong."""
         add_once(self.options.report.warnings, f"{self.name}: {sentence}")
 
-    def _pieces(self, size: int) -> Generator[str]:
-        """Lines, of which the long ones come in pieces of `size` characters."""
-        encoding = self.options.encoding or self._encoding()
-        guessed = encoding == "utf-8-sig" and not self.options.encoding
-        self.file.seek(0)
-        reader = io.TextIOWrapper(self.file, encoding, "surrogateescape" if guessed else "strict", "")
-        seen: set[str] = set()
-        try:
-            while text := reader.readline(size):
-                yield self._repaired(text, seen) if guessed and not text.isascii() else text
-        finally:
-            if not self.file.closed:
-                reader.detach()  # or it would close the file
+    def unpacked(self, value: Any) -> Any:
+        """The arrays in what `np.save`, `pickle` or RLlib packed, without running code. Other values pass."""
+        return _cells.unpacked(value, self.options.limits) if _cells.is_packed(value) else value
 
-    def _encoding(self) -> str:
-        self.file.seek(0)
-        head = self.file.read(4)
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        zeros = [byte == 0 for byte in head]
-        if zeros in ([False, True] * 2, [True, False] * 2):
-            return "utf-16-be" if zeros[0] else "utf-16-le"
-        return "utf-8-sig"
+    def leave_out(self, what: str, reason: str, share: float = 0) -> None:
+        """Say that a part is not imported. If it is most of the file, the import stops unless `--partial`."""
+        if share > 0.5 and not self.options.partial:
+            raise ValueError(
+                f"{share:.0%} of it would be left out, for {reason}: {what[:300]}. Give --partial to "
+                "import the rest, or --table to choose a group"
+            )
+        self.note(f"Left out, for {reason}: {what}.")
 
-    def _repaired(self, text: str, seen: set[str]) -> str:
-        """Excel saves in the Windows code page. A file that mixes it with UTF-8 is damaged."""
-        rest, undecoded = _UNDECODED.subn("", text)
-        seen.update(["windows"] * bool(undecoded), ["utf-8"] * (not rest.isascii()))
-        if len(seen) > 1:
-            raise ValueError("the text is partly not UTF-8; name its encoding with --encoding")
-        if not undecoded:
-            return text
-        self.warn("it is not UTF-8 and was read as Windows-1252; --encoding names another.")
-        return text.encode(errors="surrogateescape").decode("cp1252")
+    @property
+    def encoding(self) -> str:
+        """That of the text, as the user named it or as its bytes show."""
+        self._encoding = self._encoding or self._detected_encoding()
+        return self._encoding
+
+    def _detected_encoding(self) -> str:
+        import chardet
+
+        # Only a line that is not ASCII tells UTF-8 from what Excel saves, and the first may come late.
+        self.file.seek(0)
+        head = block = self.file.read(_SCAN_BYTES)
+        while block and block.isascii():
+            block = self.file.read(_SCAN_BYTES)
+        sample = _UP_TO_OTHER_BYTE.findall(block + self.file.read(8))[0] if block else head
+        sample += b"\n" * 4 * (len(sample) < _SCAN_BYTES)  # or a last letter could be half a character
+        found = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"]
+        if (encoding := codecs.lookup(found or "utf-8").name) == "cp1252":
+            self.warn("it is not UTF-8 and was read as Windows-1252; --encoding names another.")
+        return "utf-8" if encoding == "ascii" else encoding
 
 
 class Format:

@@ -7,22 +7,33 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from rollstore import ConfigError
 from rollstore.plugins import hookimpl, redact
 from rollstore_contrib.data import export_data, import_data
+from rollstore_contrib.data._exact import plain
 from rollstore_contrib.data._handles import Named
 
 _FORMATS = {
-    "jsonl": "jsonl:Jsonl",
-    "csv": "csv:Csv",
-    "parquet": "parquet:Parquet",
-    "arrow": "arrow:ArrowFile",
-    "npz": "arrays:Npz",
-    "hdf5": "arrays:Hdf5",
-    "sqlite": "sql:Sqlite",
-    "rllib": "parquet:RllibEpisodes",
+    "jsonl": "_formats.jsonl:Jsonl",
+    "csv": "_formats.csv:Csv",
+    "parquet": "_formats.parquet:Parquet",
+    "arrow": "_formats.arrow:ArrowFile",
+    "npz": "_formats.arrays:Npz",
+    "hdf5": "_formats.arrays:Hdf5",
+    "sqlite": "_formats.sqlite:Sqlite",
+    "d3rlpy": "_layouts.d3rlpy:D3rlpy",
+    "d4rl": "_layouts.d4rl:D4rl",
+    "imitation": "_layouts.imitation:Imitation",
+    "lerobot": "_layouts.lerobot:LeRobot",
+    "minari": "_layouts.minari:Minari",
+    "rlds": "_layouts.rlds:Rlds",
+    "rllib": "_layouts.rllib:Rllib",
+    "robomimic": "_layouts.robomimic:Robomimic",
+    "stable-baselines": "_layouts.stable_baselines:StableBaselines",
+    "tianshou": "_layouts.tianshou:Tianshou",
+    "torchrl": "_layouts.torchrl:TorchRl",
 }
 
 _Buffer = Annotated[str, Argument(help="The buffer: a URL, a path or a config file.")]
@@ -32,7 +43,7 @@ _Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 @hookimpl
 def rollstore_formats() -> dict[str, str]:
-    return {name: f"rollstore_contrib.data._formats.{place}" for name, place in _FORMATS.items()}
+    return {name: f"rollstore_contrib.data.{place}" for name, place in _FORMATS.items()}
 
 
 @hookimpl
@@ -43,7 +54,9 @@ def rollstore_commands(app: Any) -> None:
 
 def import_command(
     source: Annotated[str, Argument(help="A file, folder, glob or URL, a database or another buffer.")],
-    buffer: _Buffer,
+    buffer: Annotated[
+        str | None, Argument(help="The buffer: a URL, a path or a config file. A dry run needs none.")
+    ] = None,
     name: _Name = None,
     mapping: Annotated[
         list[str] | None, Option("--map", metavar="FIELD=COLUMN", help="Take a field from this column.")
@@ -53,15 +66,31 @@ def import_command(
     done_means: Annotated[
         str | None, Option(metavar="terminated|truncated", help="What a lone end flag means.")
     ] = None,
-    format: Annotated[str | None, Option(help="The format, if the file does not tell it.")] = None,
+    format: Annotated[str | None, Option(help="The format or layout, if the file does not tell it.")] = None,
     encoding: Annotated[str | None, Option(help="The encoding of text that is not UTF-8 or UTF-16.")] = None,
     decimal: Annotated[str | None, Option(metavar=".|,", help="The decimal mark in CSV.")] = None,
     limit: Annotated[list[str] | None, Option(metavar="NAME=N", help="Change a limit on the source.")] = None,
     timeout: Annotated[float, Option(help="Seconds to wait for room in a full buffer.")] = 30,
+    axes: Annotated[
+        str | None, Option(metavar="step|episode,step|step,env", help="What a row of the source holds.")
+    ] = None,
+    episodes_from: Annotated[
+        str | None, Option(metavar="id|flags", help="What decides, where end flags lie inside an episode id.")
+    ] = None,
+    partial: Annotated[bool, Option("--partial", help="Go on even if most of a file is left out.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show what would be imported, and write nothing.")
+    ] = False,
     as_json: _Json = False,
 ) -> None:
     """Add the records of a file, database or other buffer to a buffer."""
+    if buffer is None and not dry_run:
+        raise BadParameter("name the buffer, or give --dry-run", param_hint="BUFFER")
     options: dict[str, Any] = {
+        "axes": axes,
+        "episodes_from": episodes_from,
+        "partial": partial,
+        "dry_run": dry_run,
         "done_means": done_means,
         "decimal": decimal,
         "limits": _pairs("--limit", limit),
@@ -69,7 +98,7 @@ def import_command(
     with _progress() as show:
         report = import_data(
             source,
-            Named(buffer, name),
+            None if buffer is None else Named(buffer, name),
             mapping=_pairs("--map", mapping),
             table=table,
             query=query,
@@ -79,14 +108,20 @@ def import_command(
             progress=lambda read, done: show("Writing", done, read) if done else show("Reading", read, None),
             **options,
         )
-    print(json.dumps(dataclasses.asdict(report)) if as_json else report)
+    print(json.dumps(plain(dataclasses.asdict(report))) if as_json else report)
 
 
 def export_command(
     buffer: _Buffer,
-    destination: Annotated[str, Argument(help="A path or URL that ends in .jsonl, .jsonl.gz or .parquet.")],
+    destination: Annotated[
+        str, Argument(help="A path or URL. Without --format it ends in .jsonl or .parquet.")
+    ],
     name: _Name = None,
-    format: Annotated[str | None, Option(help="jsonl, parquet, or rllib for RLlib's episode files.")] = None,
+    format: Annotated[str | None, Option(help="jsonl, parquet, minari, lerobot, robomimic or rllib.")] = None,
+    setting: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="A setting of the format, such as fps=10."),
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
     as_json: _Json = False,
 ) -> None:
@@ -97,6 +132,7 @@ def export_command(
             destination,
             format=format,
             overwrite=overwrite,
+            settings=_pairs("--set", setting),
             progress=lambda done: show("Exporting", done, None),
         )
     print(

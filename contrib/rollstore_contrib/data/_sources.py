@@ -10,37 +10,50 @@ from typing import Any
 from rollstore import Batch, ConfigError
 from rollstore.plugins import redact, require
 from rollstore_contrib.data import _files
-from rollstore_contrib.data._blocks import BLOCK_ROWS, Block, column_of, length_of, storable
+from rollstore_contrib.data._arrays import Arrays
+from rollstore_contrib.data._blocks import (
+    BLOCK_ROWS,
+    Block,
+    column_of,
+    length_of,
+    rows_per_block,
+    storable,
+    weight,
+)
 from rollstore_contrib.data._format import Options, Source
-from rollstore_contrib.data._gathering import gathered
+from rollstore_contrib.data._gathering import claimed, gathered
 from rollstore_contrib.data._handles import Named, buffer_records
 from rollstore_contrib.data._names import usual_field
-from rollstore_contrib.data._trajectories import episode_block
+from rollstore_contrib.data._trajectories import with_next_columns
 
 _DATABASES = {"sqlite", "postgresql", "postgres", "mysql", "mariadb", "duckdb", "mssql", "oracle"}
 
 
 def blocks_of(given: Any, options: Options) -> Generator[Block]:
+    listed = (
+        isinstance(given, list | tuple) and given and all(isinstance(g, str | os.PathLike) for g in given)
+    )
+    for entry, each in enumerate(given if listed else [given]):
+        with contextlib.closing(_blocks(each, options)) as blocks:
+            for block in blocks:
+                block.entry = entry
+                yield block
+
+
+def _blocks(given: Any, options: Options) -> Generator[Block]:
     if isinstance(given, os.PathLike):
         given = os.fspath(given)
-    if isinstance(given, list | tuple) and given and all(isinstance(g, str | os.PathLike) for g in given):
-        for each in given:
-            yield from blocks_of(each, options)
-    elif isinstance(given, str) and _is_buffer(given, options):
+    if isinstance(given, str) and _is_buffer(given, options):
         records = buffer_records(Named(given, options.table))
         yield from gathered(records, Source(redact(given), io.BytesIO(), options))
     elif isinstance(given, str) and not _is_database(given, options):
         with contextlib.closing(_files.sources(given, options)) as sources:
-            for source, format in sources:
-                yield from gathered(_read(format, source), source)
+            for source, items in sources:
+                yield from gathered(items, source)
     else:
         name = redact(given) if isinstance(given, str) else f"the {type(given).__name__}"
         source = Source(name, io.BytesIO(), options)
         yield from gathered(_items(given, source), source)
-
-
-def _read(format: Any, source: Source) -> Iterator[Any]:
-    yield from format.read(source)  # as a generator, so that even an early error gets its place
 
 
 def _is_buffer(text: str, options: Options) -> bool:
@@ -77,12 +90,18 @@ def _items(given: Any, source: Source) -> Iterator[Any]:
             yield from read_table(table, source)
     elif isinstance(given, Mapping):
         columns = column_of(given)
-        steps = min((length_of(columns[name]) for name in columns if usual_field(name)), default=-2)
-        yield from episode_block(columns, steps).parts(BLOCK_ROWS)
+        yield from claimed("read_arrays", Arrays(columns, source)) or _column_blocks(columns)
     elif isinstance(given, Iterable) and not isinstance(given, bytes | io.IOBase):
         yield from given
     else:
         raise ConfigError(f"cannot import {source.name}: give a path, a URL, a data set, a buffer or records")
+
+
+def _column_blocks(columns: dict[str, Any]) -> Iterator[Block]:
+    steps = min((length_of(columns[name]) for name in columns if usual_field(name)), default=-2)
+    block = Block.of_columns(with_next_columns(columns, steps))
+    block.rectangular = True
+    return block.parts(min(BLOCK_ROWS, rows_per_block(weight(columns) / max(block.length, 1))))
 
 
 def _frame_blocks(frame: Any) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """Keeps what a first pass has read on disk for a second one."""
 
 import contextlib
+import io
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -14,9 +15,16 @@ class Spool:
         self._file = file
         self._count = 0
 
-    def add(self, item: Any) -> None:
+    def add(self, item: Any) -> int:
+        """Returns the place from which `at` reads it."""
+        place = self._file.seek(0, io.SEEK_END)
         pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
         self._count += 1
+        return place
+
+    def at(self, place: int) -> Any:
+        self._file.seek(place)
+        return pickle.load(self._file)
 
     def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)

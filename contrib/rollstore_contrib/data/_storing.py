@@ -24,7 +24,7 @@ from rollstore_contrib.data._blocks import (
     rows_per_block,
     weight,
 )
-from rollstore_contrib.data._episodes import NO_LANE
+from rollstore_contrib.data._lanes import NO_LANE
 from rollstore_contrib.data._names import METADATA
 
 _SHARE_OF_ROOM = 4  # a write that needed the whole buffer would wait for readers to empty it

@@ -8,6 +8,7 @@ import pickle
 import sqlite3
 import struct
 
+import h5py
 import lz4.frame
 import msgspec
 import numpy as np
@@ -103,6 +104,14 @@ def npz(save=np.savez, **arrays):
     return file.getvalue()
 
 
+def hdf5(arrays, **attributes):
+    file = io.BytesIO()
+    with h5py.File(file, "w") as root:
+        root.update(arrays)
+        root.attrs.update(attributes)
+    return file.getvalue()
+
+
 def sqlite(**tables):
     connection = sqlite3.connect(":memory:")
     for name, rows in tables.items():
@@ -157,3 +166,33 @@ def trinity_blob():
     header = json.dumps({"0:tokens": {"dtype": "I32", "shape": [3], "data_offsets": [0, 12]}}).encode()
     tensors = struct.pack("<Q", len(header)) + header + np.array([5, 6, 7], "<i4").tobytes()
     return b"TRXP\x01" + struct.pack("<QQ", len(plain), len(tensors)) + plain + tensors
+
+
+def stacked(values):
+    """The values of some records as one array, or a dict or tuple of arrays."""
+    if isinstance(values[0], dict):
+        return {key: stacked([value[key] for value in values]) for key in values[0]}
+    return tuple(map(stacked, zip(*values, strict=True))) if isinstance(values[0], list) else np.array(values)
+
+
+def column(buffer, name):
+    return stacked([record[name] for record in records(buffer)])
+
+
+def episodes(buffer):
+    steps = iter(records(buffer))
+    return [stacked(list(itertools.islice(steps, length))) for length in episode_lengths(buffer)]
+
+
+def assert_equal(ours, theirs, rows=slice(None)):
+    """In structure, shape, values and the dtypes of arrays. `rows` chooses some of theirs."""
+    if isinstance(theirs, dict | tuple):
+        keys = theirs.keys() if isinstance(theirs, dict) else range(len(theirs))
+        assert (type(ours), len(ours)) == (type(theirs), len(theirs))
+        for key in keys:
+            assert_equal(ours[key], theirs[key], rows)
+    else:
+        theirs = np.asarray(theirs)[rows]
+        np.testing.assert_array_equal(ours, theirs)
+        assert np.shape(ours) == theirs.shape
+        assert theirs.ndim < 2 or np.asarray(ours).dtype == theirs.dtype

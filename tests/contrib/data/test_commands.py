@@ -1,14 +1,15 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import rollstore
-from tests.contrib.data.samples import ROWS, assert_the_sample, jsonl, records
+from tests.contrib.data.samples import ROWS, assert_the_sample, jsonl, npz, records
 
 PLUGIN = """
 from rollstore.plugins import hookimpl
-from rollstore_contrib.data import Format
+from rollstore_contrib.data import Format, Layout, Steps
 
 class Words(Format):
     suffixes = (".words",)
@@ -22,15 +23,27 @@ class Words(Format):
         for batch in batches:
             file.writelines(f"{r['word']} {r['count']}\\n".encode() for r in batch.records())
 
+class Runs(Layout):
+    def read_folder(self, folder):
+        return self.runs(folder) if "runs.json" in folder else None
+
+    def runs(self, folder):
+        for path in folder.json("runs.json"):
+            with folder.arrays(path) as arrays:
+                for columns in arrays.columns():
+                    yield Steps(columns, {"obs": "sensors", "action": "motors"}, episode=path)
+
 @hookimpl
 def rollstore_formats():
-    return {"words": Words}
+    return {"words": Words, "runs": Runs}
 """
 
 
 def run(folder, *arguments, **options):
     command = [sys.executable, "-m", "rollstore", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(folder)}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    }
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, **options)
 
 
@@ -60,6 +73,22 @@ def test_a_strangers_format_is_found_by_its_suffix(tmp_path, saved, opened):
     assert len(records(opened(rollstore.open(tmp_path / "b.db")))) == 2
     run(tmp_path, "export", "b.db", "out.words")
     assert (tmp_path / "out.words").read_text() == "left 3\nright 4\n"
+
+
+def test_a_strangers_layout_is_found_by_its_marks_and_shown_by_a_dry_run(tmp_path, saved):
+    saved("words.py", PLUGIN)
+    saved("words-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: words\nVersion: 1\n")
+    saved("words-1.dist-info/entry_points.txt", "[rollstore.plugins]\nwords = words\n")
+    saved("robot/runs.json", '["a.npz", "b.npz"]')
+    for name in "ab":
+        saved(f"robot/{name}.npz", npz(sensors=[[0.5], [1.5]], motors=[0, 1]))
+    shown = run(tmp_path, "import", "robot", "--dry-run").stdout
+    assert shown.startswith(
+        "Would import 4 records in 2 episodes (0 terminated, 2 truncated).\nLayout: runs."
+    )
+    assert "obs        <- sensors" in shown and re.search(r"Record 2\n  obs +float64\[1\] +\[1\.5\]", shown)
+    report = json.loads(run(tmp_path, "import", "robot", "b.db", "--dry-run", "--json").stdout)
+    assert (report["preview"][0]["next_obs"], (tmp_path / "b.db").exists()) == ([1.5], False)
 
 
 def test_the_plugin_loads_no_large_library():

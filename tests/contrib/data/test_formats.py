@@ -20,7 +20,7 @@ import sqlalchemy as sa
 import rollstore
 from rollstore_contrib.data import DataError, import_data
 from tests.contrib.data import samples
-from tests.contrib.data.samples import COLUMNS, PARTS, ROWS, assert_the_sample, jsonl, records
+from tests.contrib.data.samples import COLUMNS, PARTS, ROWS, assert_the_sample, hdf5, jsonl, records
 
 
 def zipped(members):
@@ -28,14 +28,6 @@ def zipped(members):
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    return file.getvalue()
-
-
-def hdf5(arrays):
-    file = io.BytesIO()
-    with h5py.File(file, "w") as root:
-        for name, values in arrays.items():
-            root[name] = values
     return file.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Files as people save them give the same steps, or an error with the file, line and cause."""
 
 import gzip
+import json
 import re
 
 import numpy as np
@@ -93,7 +94,7 @@ BROKEN = {
     "cut.jsonl": (jsonl(ROWS)[:-9], 5, "not JSON"),
     "list.jsonl": (jsonl([*ROWS, [1]]), 6, "must be an object"),
     "mixed-encodings.jsonl": ('{"a": "é"}\n'.encode() + '{"a": "é"}\n'.encode("cp1252"), 2, "--encoding"),
-    "cut.json": ("[\n" + jsonl(ROWS[:1]), 3, "the end of the file"),
+    "cut.json": ("[\n" + jsonl(ROWS[:1]), 2, "ends too early"),
     "uneven.json": (jsonl([samples.rllib_batch() | {"actions": [1]}]), 1, "differ in length"),
 }
 
@@ -152,7 +153,7 @@ def test_the_user_settles_an_ambiguous_number(imported, saved, decimal, size):
     [
         ("name,x\nJürgen,1\n".encode("cp1252"), [["Jürgen", 1]], "Windows-1252"),
         ("name,x\na,1\nb,2\nTotal,3\n", [["a", 1], ["b", 2]], "line 4 was skipped"),
-        ("name,x\na,1\nb,2\nc,?\n", [["a", "1"], ["b", "2"], ["c", "?"]], "line 4 has '?'"),
+        ("name,x\na,1\nb,2\nc,?\n", [["a", 1], ["b", 2], ["c", "?"]], "line 4 has '?'"),
         ("name,x\n", [], "no records"),
     ],
 )
@@ -165,3 +166,58 @@ def test_a_guess_comes_with_a_warning(imported, saved, caplog, content, values, 
 def test_another_encoding_can_be_named(imported, saved):
     buffer, _ = imported(saved("t.csv", "name,x\n東京,1\n".encode("shift_jis")), encoding="shift_jis")
     assert records(buffer) == [{"name": "東京", "x": 1}]
+
+
+def test_the_only_letter_that_tells_the_encoding_may_come_last(imported, saved):
+    for encoding in ("utf-8", "cp1252"):
+        buffer, _ = imported(
+            saved("t.csv", ("x,name\n" + f"1,{'a' * 999}\n" * 99 + "2,José").encode(encoding))
+        )
+        assert records(buffer)[-1] == {"x": 2, "name": "José"}
+
+
+@pytest.mark.parametrize("between", ["", " ", "\n", "\n\x1e", "\n\ufeff"])
+@pytest.mark.parametrize("value", [{"n": 1}, [{"n": 1}]])
+def test_printed_json_values_may_follow_each_other(imported, saved, between, value):
+    text = between.join([json.dumps(value, indent=1)] * 3)
+    assert records(imported(saved("t.json", text))[0]) == [{"n": 1}] * 3
+
+
+def test_a_json_array_may_hold_all_that_python_writes(imported, saved):
+    rows = [{"x": -np.inf, "id": 2**63 + 1, "text": "} {"}, {"x": np.nan, "id": 0.1 + 0.2, "text": "NaN"}]
+    np.testing.assert_equal(records(imported(saved("t.json", json.dumps(rows)))[0]), rows)
+
+
+LARGE = ",obs,action,reward,done,run\n" + "".join(
+    f"{n},{n}.25,{n % 3},0,{n % 7 == 6},r{n // 7}\n" for n in range(300)
+)
+
+
+@pytest.mark.parametrize(
+    ("last", "fast"),
+    [
+        ("", True),
+        ("300,1e-3,1,0.5,False,r\n\n", True),
+        ('300,1.5,"1,200",0,False,r\n', False),
+        ("300,1.5,1,0,yes,r\n", False),
+        ("300,1.5,1,0,False,\n", False),
+        (",,,,,\n", False),
+        ("Total,3.5,1,0,,\n", False),
+        ("7,1.5,1,0,False,r\n", False),
+        (",obs,action,reward,done,run\n", False),
+    ],
+)
+def test_a_large_table_of_numbers_gives_the_same_with_and_without_arrow(
+    imported, saved, monkeypatch, last, fast
+):
+    from rollstore_contrib.data._formats import csv, csv_numbers
+
+    path, taken = saved("t.csv", "Runs\n\n" + LARGE + last), []
+    monkeypatch.setattr(csv_numbers, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(
+        csv, "read_numbers", lambda *given: taken.append(csv_numbers.read_numbers(*given)) or taken[0]
+    )
+    with_arrow = records(imported(path)[0])
+    monkeypatch.setattr(csv, "read_numbers", lambda *_: False)
+    assert (repr(with_arrow), taken) == (repr(records(imported(path)[0])), [fast])
+    assert with_arrow[299]["obs"] == 299.25

@@ -12,9 +12,7 @@ from rollstore_contrib.data import _exact, _pickles
 from rollstore_contrib.data._blocks import Block, items_of, rows_per_block, storable
 from rollstore_contrib.data._cells import json_value
 from rollstore_contrib.data._format import Format, Source
-from rollstore_contrib.data._formats import rllib
 from rollstore_contrib.data._limits import Limits
-from rollstore_contrib.data._trajectories import is_trajectory
 
 AS_JSON = {b"rollstore": b"json"}
 """Marks an exported column whose values have no common Arrow type."""
@@ -57,16 +55,8 @@ def read_table(table: Any, source: Source) -> Iterator[Any]:
             if field.name != _PANDAS_INDEX
         }
         block = Block(columns, part.num_rows)
-        first = next(block.parts(1)).records()[0]
         if _exact.TYPES in names:
             yield from _exported_records(block, part.schema, limits)
-        elif names == ["item"] and rllib.is_episode(first["item"]):
-            source.note("Each row is an RLlib episode.")
-            for item in columns["item"]:
-                source.line += 1
-                yield rllib.decode_episode(item, limits)
-        elif is_trajectory(first):
-            yield from block.records()
         else:
             yield block
 
@@ -103,10 +93,12 @@ def _column(array: Any, field: Any, limits: Limits, depth: int, as_lists: bool) 
     limits.check("depth", depth, "the nesting")
     if isinstance(array, arrow.ChunkedArray):
         array = array.combine_chunks()
-    shape = _tensor_shape(array.type, field, limits)
+    shape, pickled = _tensor_shape(array.type, field, limits), "pickled" in _extension(array.type, field)
     while isinstance(array, arrow.ExtensionArray | arrow.DictionaryArray):
         array = array.storage if isinstance(array, arrow.ExtensionArray) else array.dictionary_decode()
     kind, types = array.type, arrow.types
+    if pickled:  # Ray does this to what Arrow has no type for, such as a tuple
+        return [item and _pickles.loads(item, limits) for item in array.to_pylist()]
     if types.is_map(kind):
         array = array.cast(arrow.list_(arrow.struct([kind.key_field, kind.item_field])))
         rows = _column(array, None, limits, depth, as_lists)
@@ -147,12 +139,14 @@ def _with_nulls(items: list[Any], array: Any) -> list[Any]:
     return [None if null else item for item, null in zip(items, array.is_null().to_pylist(), strict=True)]
 
 
+def _extension(kind: Any, field: Any) -> str:
+    metadata = (field is not None and field.metadata) or {}
+    return str(getattr(kind, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode())
+
+
 def _tensor_shape(kind: Any, field: Any, limits: Limits) -> list[int] | None:
     """The shape of Arrow's and Ray's tensor types; empty where it varies."""
-    metadata = (field is not None and field.metadata) or {}
-    name = getattr(kind, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode()
-    if "pickled" in name:
-        raise ValueError(f"a column of type {name} holds pickled objects, which could run code")
+    name = _extension(kind, field)
     if "tensor" not in name:
         return None
     if (order := getattr(kind, "permutation", None)) and list(order) != sorted(order):
@@ -161,6 +155,6 @@ def _tensor_shape(kind: Any, field: Any, limits: Limits) -> list[int] | None:
         return []
     if hasattr(kind, "shape"):
         return list(kind.shape)
-    stored = metadata[b"ARROW:extension:metadata"]
+    stored = field.metadata[b"ARROW:extension:metadata"]
     shape = _pickles.loads(stored, limits) if stored.startswith(b"\x80") else json.loads(stored)
     return list(shape["shape"] if isinstance(shape, dict) else shape)

@@ -1,6 +1,5 @@
 """Parquet files, with a row for each record or for each RLlib episode."""
 
-import itertools
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -10,11 +9,9 @@ import numpy as np
 from rollstore import Batch
 from rollstore.plugins import require
 from rollstore_contrib.data import _exact
-from rollstore_contrib.data._blocks import ABSENT, BLOCK_BYTES, Block, is_gap, rows_per_block
+from rollstore_contrib.data._blocks import ABSENT, Block, is_gap, rows_per_block
 from rollstore_contrib.data._format import Format, Source
 from rollstore_contrib.data._formats.arrow import AS_JSON, nulls_of, pyarrow, read_table
-from rollstore_contrib.data._formats.jsonl import Jsonl
-from rollstore_contrib.data._formats.rllib import encode_episodes
 from rollstore_contrib.data._spool import spool
 
 
@@ -41,38 +38,18 @@ class Parquet(Format):
 
     def write(self, batches: Iterator[Batch], file: IO[bytes]) -> None:
         """A file has one schema, so a first pass finds the type that fits each field throughout."""
-        arrow, layout = pyarrow(), _Layout()
+        arrow, fields = pyarrow(), _Schema()
         with spool() as blocks:
             for batch in batches:
-                blocks.add(layout.add(batch))
-            schema = layout.schema()
+                blocks.add(fields.add(batch))
+            schema = fields.schema()
             with _parquet().ParquetWriter(file, schema, write_page_checksum=True) as writer:
                 for block in blocks:
                     arrays = [_array(block.columns.get(f.name, [ABSENT] * block.length), f) for f in schema]
                     writer.write_table(arrow.Table.from_arrays(arrays, schema=schema))
 
 
-class RllibEpisodes(Parquet):
-    suffixes = ()
-
-    def read(self, source: Source) -> Iterator[Any]:
-        is_parquet = source.file.read(4) == b"PAR1"
-        return super().read(source) if is_parquet else Jsonl().read(source)
-
-    def write(self, batches: Iterator[Batch], file: IO[bytes]) -> None:
-        arrow = pyarrow()
-        schema, sizes = arrow.schema([("item", arrow.binary())]), [0]
-
-        def row_group(item: bytes) -> int:
-            sizes[0] += len(item)
-            return sizes[0] // BLOCK_BYTES
-
-        with _parquet().ParquetWriter(file, schema, write_page_checksum=True) as writer:
-            for _, items in itertools.groupby(encode_episodes(batches), row_group):
-                writer.write_table(arrow.table([list(items)], schema=schema))
-
-
-class _Layout:
+class _Schema:
     """Each field's Arrow type, which is None for one that has to be written as JSON text."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """RLlib's episodes, as the msgpack of a `SingleAgentEpisode`'s state."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +9,12 @@ import msgspec
 import numpy as np
 
 from rollstore import Batch
-from rollstore_contrib.data._blocks import Block, column_of, items_of, length_of, take
+from rollstore_contrib.data._blocks import column_of, items_of, length_of, take
 from rollstore_contrib.data._format import DataError
+from rollstore_contrib.data._layouts._writing import whole_episodes
 from rollstore_contrib.data._limits import Limits
-from rollstore_contrib.data._names import FLAGS, usual_field
 from rollstore_contrib.data._pickles import array_of, plain_dtype
-from rollstore_contrib.data._report import logger
-from rollstore_contrib.data._trajectories import episode_block
+from rollstore_contrib.data._trajectories import with_next_columns
 
 _STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 _IDS = {"eps_id": "id_", "agent_id": "agent_id", "module_id": "module_id"}
@@ -24,7 +24,7 @@ def is_episode(item: Any) -> bool:
     return isinstance(item, bytes) and b"\xa3id_" in item[:8] and b"\xacobservations" in item
 
 
-def decode_episode(item: bytes, limits: Limits) -> Block:
+def decode_episode(item: bytes, limits: Limits) -> dict[str, Any]:
     try:
         state = _decoded(msgspec.msgpack.decode(item), limits, 0)
     except RecursionError:
@@ -42,12 +42,36 @@ def decode_episode(item: bytes, limits: Limits) -> Block:
     for name, series in (state["extra_model_outputs"] or {}).items():
         if series:
             columns.setdefault(name, _series(series))
-    return episode_block(columns, steps)
+    return with_next_columns(columns, steps)
 
 
 def _series(series: dict[str, Any]) -> Any:
     data = series["data"]
-    return take(data if isinstance(data, list) else column_of(data), slice(series["lookback"], None))
+    return take(_stacked_rows(data) if series.get("finalized") else data, slice(series["lookback"], None))
+
+
+def _stacked_rows(data: Any) -> Any:
+    """A series that was turned into arrays has the structure of its space, with a list for a Tuple."""
+    if isinstance(data, dict):
+        return {key: _stacked_rows(part) for key, part in data.items()}
+    return tuple_rows([_stacked_rows(part) for part in data]) if isinstance(data, list) else column_of(data)
+
+
+def tuple_rows(parts: list[Any]) -> list[list[Any]]:
+    """From a column for each part to a list for each step. Each part keeps a dtype of its own."""
+    columns = []
+    for part in parts:
+        if isinstance(part, list) and part and not isinstance(part[0], np.generic):
+            with contextlib.suppress(ValueError):
+                part = (
+                    array if _is_plain(part[0]) and (array := np.array(part)).dtype.kind in "biuf" else part
+                )
+        columns.append(items_of(part))
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, int | float)
 
 
 def _decoded(value: Any, limits: Limits, depth: int) -> Any:
@@ -65,49 +89,8 @@ def _decoded(value: Any, limits: Limits, depth: int) -> Any:
 
 
 def encode_episodes(batches: Iterator[Batch]) -> Iterator[bytes]:
-    """Holds only the episodes that are under way. Those that never end are written as truncated."""
-    running: dict[int, tuple[int, list[dict[str, Any]]]] = {}  # with the id of the first step
-    splits = without_rewards = 0
-    for batch in batches:
-        rows = zip(batch.records(), batch.ids.tolist(), batch.episodes.tolist(), strict=True)
-        for step, step_id, episode in rows:
-            if lacking := [name for name in ("obs", "action", "next_obs") if step.get(name) is None]:
-                raise DataError(f"record {step_id} has no {lacking[0]!r}, which RLlib's episodes need")
-            _refuse_other_names(step, step_id)
-            without_rewards += "reward" not in step
-            if episode in running and not _same(running[episode][1][-1]["next_obs"], step["obs"]):
-                # RLlib keeps each observation once, so one episode could not hold both.
-                yield _encoded(*running.pop(episode))
-                splits += 1
-            running.setdefault(episode, (step_id, []))[1].append(step)
-            if step.get("terminated") or step.get("truncated"):
-                yield _encoded(*running.pop(episode))
-    yield from itertools.starmap(_encoded, running.values())
-    if splits:
-        logger.warning("Episodes were cut at %d steps whose next_obs is not the next step's obs.", splits)
-    if without_rewards:
-        logger.warning("%d steps have no 'reward', and were written with 0.", without_rewards)
-
-
-def _refuse_other_names(step: dict[str, Any], step_id: int) -> None:
-    """Or its rewards would be written as 0, and its ends as truncations."""
-    has_flag = bool(step.keys() & {"terminated", "truncated"})
-    for name in step:
-        field = usual_field(name)
-        if (field == "reward" and field not in step) or (field in FLAGS and not has_flag):
-            raise DataError(
-                f"record {step_id} has {name!r}, but RLlib's episodes are made from 'reward', 'terminated' "
-                "and 'truncated': write the records under those names"
-            )
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[key], second[key]) for key in first)
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(_same, first, second))
-    floats = all(getattr(value, "dtype", np.dtype(object)).kind == "f" for value in (first, second))
-    return bool(np.array_equal(first, second, equal_nan=floats))
+    """Those that never end are written as truncated."""
+    return itertools.starmap(_encoded, whole_episodes(batches, "RLlib", chained=True))
 
 
 def _encoded(name: int, steps: list[dict[str, Any]]) -> bytes:

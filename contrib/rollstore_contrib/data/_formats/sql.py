@@ -10,8 +10,7 @@ import sqlalchemy as sa
 
 from rollstore import ConfigError
 from rollstore_contrib.data._blocks import storable
-from rollstore_contrib.data._files import local_copy
-from rollstore_contrib.data._format import Format, Source
+from rollstore_contrib.data._format import Source
 from rollstore_contrib.data._formats.trinity import BLOB_COLUMNS, experiences
 from rollstore_contrib.data._handles import Named, buffer_records
 
@@ -23,17 +22,6 @@ _DRIVERS = {
 }
 _PLAIN = {int, float, str, bytes, bool, type(None)}
 _OWN_TABLES = "rollstore_"
-
-
-class Sqlite(Format):
-    suffixes = (".db", ".sqlite", ".sqlite3")
-
-    def read(self, source: Source) -> Iterator[Any]:
-        with contextlib.ExitStack() as stack:
-            path = getattr(source.file, "name", None)
-            if not isinstance(path, str) or not os.path.isfile(path):
-                path = stack.enter_context(local_copy(source.file)).name
-            yield from read_database(sa.URL.create("sqlite", database=path), source)
 
 
 def read_database(database: Any, source: Source) -> Iterator[Any]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+import safetensors
 
 from rollstore_contrib.data import _pickles
-from rollstore_contrib.data._cells import json_value
 from rollstore_contrib.data._limits import Limits
 
 BLOB_COLUMNS = ("serialized_exp", "experience_bytes")
@@ -39,7 +39,7 @@ def experiences(blob: Any, limits: Limits) -> Iterator[dict[str, Any]]:
     if _HEADER.size + plain_size + tensors_size != len(blob):
         raise ValueError("the experience is not as long as its header says")
     items = _pickles.loads(blob[_HEADER.size : _HEADER.size + plain_size], limits)["items"]
-    for key, tensor in _safetensors(blob[_HEADER.size + plain_size :], limits):
+    for key, tensor in _tensors(blob[_HEADER.size + plain_size :]):
         index, name, *inner = key.split(":", 2)
         if inner:
             items[int(index)].setdefault("multi_modal_inputs", {})[inner[0]] = tensor
@@ -59,13 +59,10 @@ def _experience_type(item: dict[str, Any]) -> str:
     )
 
 
-def _safetensors(data: bytes, limits: Limits) -> Iterator[tuple[str, np.ndarray]]:
-    start, total = 8 + int.from_bytes(data[:8], "little"), 0
-    for key, entry in json_value(data[8:start].decode() or "{}", limits).items():
-        if key != "__metadata__":
-            begin, end = entry["data_offsets"]
-            total += end - begin
-            if not 0 <= begin <= end or total > len(data):
-                raise ValueError(f"the tensor {key!r} overlaps another")
-            dtype = np.dtype(_DTYPES[entry["dtype"]])
-            yield key, _pickles.array_of(data[start + begin : start + end], dtype, entry["shape"])
+def _tensors(data: bytes) -> Iterator[tuple[str, np.ndarray]]:
+    """Its NumPy loader lacks bfloat16."""
+    for key, tensor in sorted(safetensors.deserialize(data) if data else []):  # type: ignore[no-untyped-call, unused-ignore]
+        yield (
+            key,
+            _pickles.array_of(bytes(tensor["data"]), np.dtype(_DTYPES[tensor["dtype"]]), tensor["shape"]),
+        )

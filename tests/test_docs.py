@@ -26,7 +26,9 @@ def test_samples_run(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("module", ["rollstore._open", "rollstore._records.batch", "rollstore.strategies"])
+@pytest.mark.parametrize(
+    "module", ["rollstore._api.opening", "rollstore._batches.batch", "rollstore.strategies"]
+)
 def test_docstring_examples_run(module):
     result = doctest.testmod(importlib.import_module(module))
     assert result.attempted and not result.failed

@@ -1,13 +1,14 @@
 """Rollstore: a queue, replay buffer and data set for reinforcement-learning experience."""
 
 from rollstore import strategies, units
-from rollstore._async_buffer import AsyncBuffer
-from rollstore._backend import Backend
-from rollstore._batch_writer import AsyncBatchWriter, BatchWriter
-from rollstore._buffer import Buffer
-from rollstore._config import StorageConfig
-from rollstore._config_files import load_config
-from rollstore._errors import (
+from rollstore._api.async_buffer import AsyncBuffer
+from rollstore._api.batch_writer import AsyncBatchWriter, BatchWriter
+from rollstore._api.buffer import Buffer
+from rollstore._api.lease import AsyncLease, Lease
+from rollstore._api.mix import mix
+from rollstore._api.opening import open, open_async, restore
+from rollstore._api.protocols import Queue, Reader, Writer
+from rollstore._base.errors import (
     BackendError,
     ConfigError,
     CorruptionError,
@@ -20,13 +21,12 @@ from rollstore._errors import (
     WaitTimeoutError,
     WriterLostError,
 )
-from rollstore._lease import AsyncLease, Lease
-from rollstore._mix import mix
-from rollstore._open import open, open_async, restore
-from rollstore._protocols import Queue, Reader, Writer
+from rollstore._batches.batch import Batch
+from rollstore._config.config import StorageConfig
+from rollstore._config.files import load_config
 from rollstore._ray import shutdown
-from rollstore._records.batch import Batch
-from rollstore._records.chunk import Chunk
+from rollstore._storage.backend import Backend
+from rollstore._storage.chunk import Chunk
 
 __all__ = [
     "AsyncBatchWriter",

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from rollstore import _registry
-from rollstore._buffer import Buffer
-from rollstore._hooks import HookSpecs, hookimpl
-from rollstore._names import require
-from rollstore._open import open as open_buffer
+from rollstore._api.buffer import Buffer
+from rollstore._api.opening import open as open_buffer
+from rollstore._base.names import require
+from rollstore._base.secrets import redact
+from rollstore._extensions import registry
+from rollstore._extensions.hooks import HookSpecs, hookimpl
 from rollstore._ray import join_ray
-from rollstore._secrets import redact
 
 __all__ = [
     "HookSpecs",
@@ -24,12 +24,12 @@ __all__ = [
 
 def file_formats() -> list[str]:
     """The names that installed plugins register through `rollstore_formats`."""
-    return sorted(_registry.offered("rollstore_formats", *_registry.installed_plugins()))
+    return sorted(registry.offered("rollstore_formats", *registry.installed_plugins()))
 
 
 def file_format(name: str) -> Any:
     """Load one of `file_formats()`."""
-    return _registry.find("format", name, "rollstore_formats", {}, None)
+    return registry.find("format", name, "rollstore_formats", {}, None)
 
 
 def open_argument(argument: str, name: str | None, **settings: Any) -> Buffer:

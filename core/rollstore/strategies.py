@@ -5,12 +5,12 @@ from typing import ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from rollstore._arguments import real_number
-from rollstore._engine.picking import BuiltInStrategy, Picks, Source, random_ranks
-from rollstore._errors import ConfigError, RecordError
-from rollstore._names import unknown
-from rollstore._state.indexes import PRIORITY, USES
-from rollstore._state.trees import MassTree, MaxTree
+from rollstore._base.arguments import real_number
+from rollstore._base.errors import ConfigError, RecordError
+from rollstore._base.names import unknown
+from rollstore._selection.picking import BuiltInStrategy, Picks, Source, random_ranks
+from rollstore._tables.indexes import PRIORITY, USES
+from rollstore._tables.trees import MassTree, MaxTree
 
 __all__ = ["Candidates", "Fifo", "HighestPriority", "LeastUsed", "Lifo", "Prioritized", "Strategy", "Uniform"]
 

@@ -5,16 +5,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from rollstore._arguments import real_number, whole_number
-from rollstore._engine.unit import Load, Unit
-from rollstore._errors import RecordError
-from rollstore._records.batch import Batch
+from rollstore._base.arguments import real_number, whole_number
+from rollstore._base.errors import RecordError
+from rollstore._batches.batch import Batch
+from rollstore._batches.intake import END_FLAGS, flag
+from rollstore._format.entries import UnitName
+from rollstore._format.state.records import Records
+from rollstore._format.state.selections import Filter, Selection, WindowSelection
 from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
-from rollstore._records.intake import END_FLAGS, flag
 from rollstore._records.values import MISSING
-from rollstore._state.entries import UnitName
-from rollstore._state.records import Records
-from rollstore._state.selections import Filter, Selection, WindowSelection
+from rollstore._selection.unit import Load, Unit
 
 __all__ = ["Episodes", "Groups", "NStep", "Slices"]
 

@@ -9,7 +9,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from rollstore._records.frames import FORMAT_VERSION
+from rollstore._format.envelope import FORMAT_VERSION
 from tests.compatibility import history, stores
 from tests.support import servers
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rollstore
-from rollstore._state import entries
+from rollstore._format import entries
 from rollstore_backends.queue import QueueBackend
 from tests.compatibility import history, stores
 

@@ -8,7 +8,7 @@ import pytest
 
 import rollstore
 from rollstore import ConfigError, StorageConfig
-from rollstore._config import make_config
+from rollstore._config.config import make_config
 from rollstore_backends.queue import QueueBackend
 
 FILES = {

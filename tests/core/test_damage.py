@@ -14,7 +14,7 @@ import rollstore
 from rollstore import ConfigError, CorruptionError
 from rollstore._cli import repair
 from rollstore._engine.compaction import Compaction
-from rollstore._state import entries
+from rollstore._format import entries
 from tests.faults import flips, sites
 from tests.faults.flips import CAPACITY, KEPT, PER_WRITE, contents, expected, flipped, read, write
 from tests.support.servers import MissingProgram

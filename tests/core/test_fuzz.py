@@ -12,8 +12,7 @@ import pytest
 
 import rollstore
 from rollstore import Chunk, CorruptionError
-from rollstore._records import frames
-from rollstore._state import entries, image
+from rollstore._format import checkpoint, entries, envelope
 from tests.faults import fuzz
 
 CASES = 200
@@ -66,7 +65,7 @@ def test_the_guard_notices(code, complaint):
 )
 def test_an_entry_that_replay_cannot_apply_is_refused(entry):
     with pytest.raises(CorruptionError, match="log entry 5 is malformed"):
-        entries.decode_header(frames.seal([entries.pack(entries.Header(1, 1, 1, entry))]), 5)
+        entries.decode_header(envelope.seal([entries.pack(entries.Header(1, 1, 1, entry))]), 5)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +85,11 @@ def test_an_entry_that_replay_cannot_apply_is_refused(entry):
 def test_a_checkpoint_that_contradicts_itself_is_refused(change, open_sqlite):
     buffer = open_sqlite()
     buffer.write([{"a": 1}, {"a": 2}], group="g")
-    state = msgspec.msgpack.decode(image.dump(buffer._handle.engine.replica.state))
-    assert image.load(msgspec.msgpack.encode(state), "it").records.count == 2
+    state = msgspec.msgpack.decode(checkpoint.dump(buffer._handle.engine.replica.state))
+    assert checkpoint.load(msgspec.msgpack.encode(state), "it").records.count == 2
     change(state)
     with pytest.raises(CorruptionError, match="it is malformed"):
-        image.load(msgspec.msgpack.encode(state), "it")
+        checkpoint.load(msgspec.msgpack.encode(state), "it")
 
 
 def array(dtype, shape):
@@ -109,7 +108,9 @@ def array(dtype, shape):
 def test_a_chunk_that_claims_too_much_is_refused(description):
     packed = msgspec.msgpack.encode(description)
     with pytest.raises(CorruptionError, match="chunk key is malformed"):
-        Chunk.from_bytes("key", frames.seal([b"R", struct.pack("<I", len(packed)), packed, bytes(8)], "key"))
+        Chunk.from_bytes(
+            "key", envelope.seal([b"R", struct.pack("<I", len(packed)), packed, bytes(8)], "key")
+        )
 
 
 def test_a_snapshot_whose_last_bytes_point_at_another_part_is_refused(tmp_path):

@@ -11,7 +11,8 @@ import pytest
 
 import rollstore
 from rollstore import Chunk, strategies
-from rollstore._state import deliveries, handles, room, table, trees, writes
+from rollstore._format.rules import deliveries, handles, room, writes
+from rollstore._tables import table, trees
 from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
 

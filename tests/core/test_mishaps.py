@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import rollstore
-from rollstore._engine import pools, snapshots
+from rollstore._engine import snapshots
+from rollstore._payloads import memory as pools
 from rollstore.units import Episodes, Groups, NStep, Slices
 from tests.support.helpers import eventually, in_thread, numbered, numbers, step, until_waiting
 
@@ -16,7 +17,7 @@ from tests.support.helpers import eventually, in_thread, numbered, numbers, step
 @pytest.fixture
 def failing(monkeypatch):
     """Makes a handle's appends fail while `failing.on`, before or after they land."""
-    monkeypatch.setattr("rollstore._engine.storage.RETRY_SECONDS", 0)
+    monkeypatch.setattr("rollstore._storage.caller.RETRY_SECONDS", 0)
 
     def failing(buffer, lands):
         backend = buffer._handle.engine.replica.backend
@@ -216,7 +217,7 @@ def test_n_step_refuses_fields_under_other_names(field):
 
 def test_episodes_and_groups_that_never_finish_do_not_pile_up(monkeypatch):
     for module in ("episodes", "groups"):
-        monkeypatch.setattr(f"rollstore._state.{module}.MOST_OPEN", 5)
+        monkeypatch.setattr(f"rollstore._format.state.{module}.MOST_OPEN", 5)
     buffer = rollstore.open(capacity=2, on_full="evict")
     for number in range(20):
         buffer.write(step(number), episode=number, group=number, group_size=2)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import rollstore
-from rollstore import ConfigError, _cli, _registry
-from rollstore._hooks import Manager
+from rollstore import ConfigError, _cli
+from rollstore._extensions import registry
+from rollstore._extensions.hooks import Manager
 from rollstore.plugins import hookimpl
 from tests.support.helpers import numbered, numbers
 
@@ -83,8 +84,8 @@ def install(tmp_path, monkeypatch):
     """Puts a distribution with one module and some entry points on the path."""
 
     def forget():
-        _registry.backend_entry_points.cache_clear()
-        _registry.installed_plugins.cache_clear()
+        registry.backend_entry_points.cache_clear()
+        registry.installed_plugins.cache_clear()
 
     def install(name, source, group, entry):
         (tmp_path / f"{name}.py").write_text(source)

@@ -282,7 +282,7 @@ def test_dead_last_writer_is_reported_after_what_is_left(open_timed, clock):
 
 
 def test_long_wait_logs_what_it_has_and_needs(open_buffer, caplog, monkeypatch):
-    monkeypatch.setattr("rollstore._engine.waiting._FIRST_REPORT", 0.01)
+    monkeypatch.setattr("rollstore._base.waiting._FIRST_REPORT", 0.01)
     buffer = open_buffer()
     buffer.write({"n": 0})
     with caplog.at_level(logging.WARNING):

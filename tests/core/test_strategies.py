@@ -5,7 +5,7 @@ import pytest
 
 import rollstore
 from rollstore import Batch, ConfigError
-from rollstore._state.trees import MassTree
+from rollstore._tables.trees import MassTree
 from rollstore.strategies import HighestPriority, LeastUsed, Prioritized, Uniform
 from rollstore.units import Groups, NStep
 from tests.support.helpers import numbered, numbers, step

@@ -133,8 +133,8 @@ SEEDED = settings(max_examples=60, deadline=None, derandomize=True, suppress_hea
 
 @pytest.fixture
 def small_tables(monkeypatch):
-    monkeypatch.setattr("rollstore._state.table._MIN_ROWS", 4)
-    monkeypatch.setattr("rollstore._state.trees._MAX_TOP", 1)
+    monkeypatch.setattr("rollstore._tables.table._MIN_ROWS", 4)
+    monkeypatch.setattr("rollstore._tables.trees._MAX_TOP", 1)
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -27,7 +27,7 @@ import numpy as np
 import psutil
 
 import rollstore
-from rollstore._records import frames
+from rollstore._format import envelope
 from rollstore.units import Episodes, Groups, NStep
 
 CPU_SECONDS, MEMORY_BYTES = 1, 1 << 30
@@ -218,7 +218,9 @@ class Corpus:
         log, chunks = self.stored
         key, data = rng.choice(list(chunks.items()))
         data = (
-            frames.seal([b"R", mutated_records(body(data)[1:], rng)], key) if sealed else scramble(data, rng)
+            envelope.seal([b"R", mutated_records(body(data)[1:], rng)], key)
+            if sealed
+            else scramble(data, rng)
         )
         rollstore.Chunk.from_bytes(key, data)
         use(self._open(log, chunks | {key: data}))
@@ -226,16 +228,16 @@ class Corpus:
     def log(self, rng, sealed):
         log, chunks = self.stored
         position, data = rng.choice(list(log.items()))
-        data = frames.seal([mutated(body(data), rng)]) if sealed else scramble(data, rng)
+        data = envelope.seal([mutated(body(data), rng)]) if sealed else scramble(data, rng)
         use(self._open(log | {position: data}, chunks))
 
     def checkpoint(self, rng, sealed):
         log, chunks = self.compacted
         key, data = list(chunks.items())[-1]
         if sealed and rng.random() < 0.1:
-            log = log | {max(log): frames.seal([mutated(body(log[max(log)]), rng)])}
+            log = log | {max(log): envelope.seal([mutated(body(log[max(log)]), rng)])}
         else:
-            data = frames.seal([b"B", mutated(body(data)[1:], rng)], key) if sealed else scramble(data, rng)
+            data = envelope.seal([b"B", mutated(body(data)[1:], rng)], key) if sealed else scramble(data, rng)
         use(self._open(log, chunks | {key: data}))
 
     def snapshot(self, rng, sealed):
@@ -256,7 +258,7 @@ class Corpus:
                 closing = mutated(closing, rng)
             case _:
                 closing = msgspec.msgpack.encode(fields | {"state": mutated(fields["state"], rng)})
-        first, last = (NUMBER.pack(len(data) + 5) + frames.seal([data]) for data in (part, closing))
+        first, last = (NUMBER.pack(len(data) + 5) + envelope.seal([data]) for data in (part, closing))
         return TITLE + first + last + NUMBER.pack(len(TITLE + first))
 
 

@@ -13,9 +13,10 @@ import traceback
 
 import rollstore
 from rollstore._cli import repair
-from rollstore._config import make_config
-from rollstore._engine import storage, verification
+from rollstore._config.config import make_config
 from rollstore._engine.compaction import Compaction
+from rollstore._repair import verification
+from rollstore._storage import caller as storage
 from rollstore.units import Groups
 from tests.faults.history import digest, metadata_of, records_of
 from tests.faults.tripwire import Tripwire

@@ -10,10 +10,10 @@ import time
 import numpy as np
 
 import rollstore
-from rollstore._config import make_config
+from rollstore._api.handle import Handle
+from rollstore._config.config import make_config
 from rollstore._engine.opening import open_engine
-from rollstore._handle import Handle
-from rollstore._registry import find_backend
+from rollstore._extensions.registry import find_backend
 
 spawn = multiprocessing.get_context("spawn")
 

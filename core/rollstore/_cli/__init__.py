@@ -5,9 +5,9 @@ import sys
 import typer
 from typer.main import get_command_name
 
+from rollstore._base.errors import ConfigError, RollstoreError
 from rollstore._cli import backends, check, looking, repair
-from rollstore._errors import ConfigError, RollstoreError
-from rollstore._registry import installed_plugins
+from rollstore._extensions.registry import installed_plugins
 
 
 def build_app() -> typer.Typer:

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from rollstore import _registry
+from rollstore._base.errors import ConfigError
+from rollstore._base.secrets import redact
 from rollstore._cli.output import AsJson, print_json, printable, show, table
-from rollstore._errors import ConfigError
-from rollstore._secrets import redact
+from rollstore._extensions import registry
 
 _SHARED_BY = {"private": "one handle", "process": "one process", "host": "one host", "network": "a network"}
 
 
 def backends(as_json: AsJson = False) -> None:
     """List the backends, and the plugins that do not load."""
-    manager, failures = _registry.installed_plugins()
-    from_plugins = _registry.offered("rollstore_backends", manager, failures)
-    offers = _registry.merged(_registry.backend_entry_points(), from_plugins)
+    manager, failures = registry.installed_plugins()
+    from_plugins = registry.offered("rollstore_backends", manager, failures)
+    offers = registry.merged(registry.backend_entry_points(), from_plugins)
     found = [_describe(name, offers[name]) for name in sorted(offers)]
     broken = sorted(map(redact, failures.values()))
     if as_json:
@@ -30,11 +30,11 @@ def backends(as_json: AsJson = False) -> None:
         print("\nNot available:", *(f"  {printable(problem)}" for problem in problems), sep="\n")
 
 
-def _describe(name: str, offers: list[_registry.Offer]) -> dict[str, Any]:
+def _describe(name: str, offers: list[registry.Offer]) -> dict[str, Any]:
     label = f"storage_type {name!r}"
     known = {"name": name, "package": ", ".join(dict.fromkeys(offer.source for offer in offers))}
     try:
-        backend: Any = _registry.checked_backend(_registry.only(offers, label).load(label), name)
+        backend: Any = registry.checked_backend(registry.only(offers, label).load(label), name)
         if backend.sharing not in _SHARED_BY:
             raise ConfigError(f"{label} has sharing={backend.sharing!r}: choose from {', '.join(_SHARED_BY)}")
     except ConfigError as error:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from rollstore._buffer import Buffer
+from rollstore._api.buffer import Buffer
+from rollstore._batches.batch import Batch
 from rollstore._cli.output import AsJson, console, print_json, show, table
-from rollstore._records.batch import Batch
 from rollstore.plugins import open_argument
 
 if TYPE_CHECKING:

@@ -9,18 +9,18 @@ from typing import Annotated, Any
 
 import typer
 
+from rollstore._api.opening import restore
+from rollstore._base.errors import ConfigError, CorruptionError
+from rollstore._base.secrets import redact
 from rollstore._cli.looking import BufferArgument, NameOption
 from rollstore._cli.output import AsJson, print_json, printable
-from rollstore._config import StorageConfig, make_config
-from rollstore._engine import verification
+from rollstore._config.config import StorageConfig, make_config
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import no_such_buffer, open_replica
-from rollstore._engine.salvage import salvage
-from rollstore._engine.verification import Findings, Reader
-from rollstore._errors import ConfigError, CorruptionError
-from rollstore._open import restore
-from rollstore._registry import find_backend
-from rollstore._secrets import redact
+from rollstore._extensions.registry import find_backend
+from rollstore._repair import verification
+from rollstore._repair.salvage import salvage
+from rollstore._repair.verification import Findings, Reader
 from rollstore.plugins import open_argument
 
 _Destination = Annotated[

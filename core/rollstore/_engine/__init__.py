@@ -1,1 +1,1 @@
-"""Runs a buffer on a backend: follows the log, holds payloads, picks records and waits."""
+"""Runs a buffer on a backend: follows the log, writes, reads, compacts and takes snapshots."""

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Sequence
 
-from rollstore._backend import Backend
-from rollstore._engine.storage import Storage
-from rollstore._records.chunk import Chunk
-from rollstore._state import entries, image
-from rollstore._state.state import State
+from rollstore._format import checkpoint, entries
+from rollstore._format.state.state import State
+from rollstore._storage.backend import Backend
+from rollstore._storage.caller import Storage
+from rollstore._storage.chunk import Chunk
 
 _PIECE_BYTES = 8 << 20
 _ENTRY_WEIGHT = 4096  # replaying an entry takes about as long as loading this much of a checkpoint
@@ -16,7 +16,7 @@ _KEYS_PER_DROP = 4096
 
 
 def checkpoint_of(state: State, restores: bool = False) -> tuple[entries.Checkpoint, list[Chunk]]:
-    data = image.dump(state)
+    data = checkpoint.dump(state)
     pieces = [Chunk(data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES)]
     return entries.Checkpoint(state.position, len(pieces), len(data), restores), pieces
 
@@ -24,7 +24,7 @@ def checkpoint_of(state: State, restores: bool = False) -> tuple[entries.Checkpo
 def state_in(pieces: Sequence[Chunk | None], what: str) -> State | None:
     """None if a piece is missing."""
     contents = [piece._content for piece in pieces if piece is not None and isinstance(piece._content, bytes)]
-    return image.load(b"".join(contents), what) if len(contents) == len(pieces) else None
+    return checkpoint.load(b"".join(contents), what) if len(contents) == len(pieces) else None
 
 
 class Compaction:

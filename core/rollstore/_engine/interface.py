@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from rollstore._backend import Sharing
-from rollstore._records.batch import Batch
-from rollstore._settings import Settings
+from rollstore._batches.batch import Batch
+from rollstore._format.settings import Settings
+from rollstore._storage.backend import Sharing
 
 T = TypeVar("T")
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstore._backend import Sharing
+from rollstore._base.errors import LeaseLostError, RollstoreError
+from rollstore._batches.batch import Batch
 from rollstore._engine import snapshots
 from rollstore._engine.interface import Read, Reason, Steps
 from rollstore._engine.reading import Reading
@@ -13,13 +14,12 @@ from rollstore._engine.session import Session
 from rollstore._engine.stage import Staging
 from rollstore._engine.stats import stats_of
 from rollstore._engine.writing import Writing
-from rollstore._errors import LeaseLostError, RollstoreError
-from rollstore._records.batch import Batch
+from rollstore._format import entries
+from rollstore._format.settings import Settings
+from rollstore._format.state.records import ASIDE
 from rollstore._records.values import Limits
-from rollstore._settings import Settings
-from rollstore._state import entries
-from rollstore._state.records import ASIDE
-from rollstore._state.table import NO_ROWS
+from rollstore._storage.backend import Sharing
+from rollstore._tables.table import NO_ROWS
 
 
 class LocalEngine:

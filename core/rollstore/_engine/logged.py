@@ -6,20 +6,20 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from rollstore._backend import Backend
+from rollstore._base.errors import BackendError, CorruptionError, RollstoreError
+from rollstore._base.waiting import logger
+from rollstore._batches.batch import Batch
 from rollstore._engine.compaction import Compaction, checkpoint_of, state_in
-from rollstore._engine.loader import Loader, MissingChunk, chunk_lengths, split
-from rollstore._engine.pools import Pools
-from rollstore._engine.replica import Departed, Replica
-from rollstore._engine.storage import Storage
-from rollstore._engine.waiting import logger
-from rollstore._errors import BackendError, CorruptionError, RollstoreError
-from rollstore._records.batch import Batch
-from rollstore._records.chunk import Chunk
-from rollstore._state import entries
-from rollstore._state.entries import Checkpoint, Header, chunk_keys, decode_header
-from rollstore._state.state import Outcome, State, Ticket
-from rollstore._state.table import GONE, Rows
+from rollstore._engine.replica import RecordsRemoved, Replica
+from rollstore._format import entries
+from rollstore._format.entries import Checkpoint, Header, chunk_keys, decode_header
+from rollstore._format.state.state import EntryId, Outcome, State
+from rollstore._payloads.memory import Pools
+from rollstore._payloads.stored import Loader, MissingChunk, chunk_lengths, split
+from rollstore._storage.backend import Backend
+from rollstore._storage.caller import Storage
+from rollstore._storage.chunk import Chunk
+from rollstore._tables.table import GONE, Rows
 
 _PAGE = 1024
 _FOLLOWER_LINGERS = 1.0
@@ -39,7 +39,7 @@ class LoggedReplica(Replica):
         self._loader = Loader(backend, storage, self.pools, cache_bytes)
         self._last_header = b""
         self._torn = False  # replay was interrupted, so the state cannot be trusted
-        self._own: Ticket | None = None
+        self._own: EntryId | None = None
         self._own_position = 0
         self._closed = False
         self._follower: threading.Thread | None = None
@@ -59,7 +59,7 @@ class LoggedReplica(Replica):
 
     def append(self, header: Header, chunks: list[Chunk]) -> Outcome:
         self._start_over_if_torn()
-        self._own = Ticket(header.handle, header.number)
+        self._own = EntryId(header.handle, header.number)
         keyed = dict(zip(chunk_keys(*self._own, len(chunks)), chunks, strict=True))
         data = entries.encode_header(header)
         while (page := self._send(data, keyed)) is None:
@@ -105,7 +105,7 @@ class LoggedReplica(Replica):
             if len(stored):
                 where = f"chunk {missing.key}, which holds record {stored[0]}"
                 raise CorruptionError(f"{self.storage.label}: {where}, is missing") from None
-            raise Departed from None
+            raise RecordsRemoved from None
 
     def removing(self, rows: Rows) -> None:
         self._loader.forget(self.state, rows)

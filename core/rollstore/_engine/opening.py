@@ -4,25 +4,25 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from rollstore._backend import Backend
-from rollstore._config import StorageConfig, limits_of, stored_settings
+from rollstore._base.errors import ConfigError, FullError, RollstoreError
+from rollstore._base.names import check_arguments
+from rollstore._base.waiting import logger
+from rollstore._batches import intake
+from rollstore._batches.batch import Batch
+from rollstore._config.config import StorageConfig, limits_of, stored_settings
+from rollstore._config.shares import refuse_other_division
 from rollstore._engine import snapshots
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.private import PrivateReplica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
-from rollstore._engine.storage import Storage
-from rollstore._engine.waiting import logger
 from rollstore._engine.writing import write_entry
-from rollstore._errors import ConfigError, FullError, RollstoreError
-from rollstore._names import check_arguments
-from rollstore._ray.shares import refuse_other_division
-from rollstore._records import intake
-from rollstore._records.batch import Batch
-from rollstore._records.codec import MOST_RECORDS
-from rollstore._settings import Settings
-from rollstore._state import entries
+from rollstore._format import entries
+from rollstore._format.codec import MOST_RECORDS
+from rollstore._format.settings import Settings
+from rollstore._storage.backend import Backend
+from rollstore._storage.caller import Storage
 
 BackendFactory = Callable[..., Backend]
 

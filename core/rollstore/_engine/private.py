@@ -4,14 +4,14 @@ from collections.abc import Callable, Container
 
 import numpy as np
 
-from rollstore._backend import Backend
+from rollstore._base.errors import CorruptionError
+from rollstore._base.signals import undisturbed
+from rollstore._batches.batch import Batch
 from rollstore._engine.replica import Replica
-from rollstore._engine.signals import undisturbed
-from rollstore._errors import CorruptionError
-from rollstore._records.batch import Batch
-from rollstore._state.entries import Header
-from rollstore._state.state import Outcome, Refusal, Ticket
-from rollstore._state.table import Rows
+from rollstore._format.entries import Header
+from rollstore._format.state.state import EntryId, Outcome, Refusal
+from rollstore._storage.backend import Backend
+from rollstore._tables.table import Rows
 
 
 class PrivateReplica(Replica):
@@ -21,7 +21,7 @@ class PrivateReplica(Replica):
         super().__init__(backend, clock)
         self._arriving: Batch | None = None
         self._half_changed = False
-        self._parked: dict[Ticket, Batch] = {}
+        self._parked: dict[EntryId, Batch] = {}
 
     def sync(self) -> None:
         if self._half_changed:
@@ -38,9 +38,9 @@ class PrivateReplica(Replica):
         self._arriving, self._half_changed = batch, True
         outcome = self._apply(header)
         if batch is not None and outcome == Refusal.PARKED:
-            self._parked[Ticket(header.handle, header.number)] = batch._copy()
+            self._parked[EntryId(header.handle, header.number)] = batch._copy()
         elif len(self._parked) > len(self.state.parked):
-            self._parked = {ticket: self._parked[ticket] for ticket in self.state.parked}
+            self._parked = {entry_id: self._parked[entry_id] for entry_id in self.state.parked}
         self._arriving, self._half_changed = None, False
         self.changes.notify()
         return outcome
@@ -48,8 +48,8 @@ class PrivateReplica(Replica):
     def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
         return self.pools.take(rows, only)
 
-    def admitted(self, ticket: Ticket, rows: slice) -> None:
-        batch = self._parked.pop(ticket, self._arriving)
+    def admitted(self, entry_id: EntryId, rows: slice) -> None:
+        batch = self._parked.pop(entry_id, self._arriving)
         assert batch is not None
         self.pools.put(rows, batch, self.state.settings.capacity, self.state.settings.max_bytes)
 

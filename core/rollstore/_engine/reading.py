@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._base.errors import BackendError, ConfigError, RollstoreError, WaitTimeoutError
+from rollstore._base.names import unknown
+from rollstore._base.waiting import Deadline
+from rollstore._batches.batch import Batch
 from rollstore._engine.interface import Read, Steps, T
-from rollstore._engine.own_strategy import OwnStrategy
-from rollstore._engine.picking import Picks, Source, random_ranks
-from rollstore._engine.replica import Departed
+from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
-from rollstore._engine.shortfall import describe_shortfall, end_of_stream, refuse_hopeless
-from rollstore._engine.waiting import Patience
-from rollstore._errors import BackendError, ConfigError, RollstoreError, WaitTimeoutError
-from rollstore._names import unknown
-from rollstore._records.batch import Batch
+from rollstore._format import entries
+from rollstore._format.rules.deliveries import stale_rows
+from rollstore._format.state.records import DELAYED, LEASED, READY, Subscription, shown_versions
+from rollstore._format.state.selections import Selection, for_lease, for_sample
 from rollstore._records.fields import ragged_paths
-from rollstore._state import entries
-from rollstore._state.deliveries import stale_rows
-from rollstore._state.indexes import USES
-from rollstore._state.records import DELAYED, LEASED, READY, Subscription, shown_versions
-from rollstore._state.selections import Selection, for_lease, for_sample
-from rollstore._state.table import GONE, NO_ROWS, TableColumn
+from rollstore._selection.decision import describe_shortfall, end_of_stream, refuse_hopeless
+from rollstore._selection.own_strategy import OwnStrategy
+from rollstore._selection.picking import Picks, Source, random_ranks
+from rollstore._tables.indexes import USES
+from rollstore._tables.table import GONE, NO_ROWS, TableColumn
 from rollstore.strategies import Fifo
 
 # Readers that race send spare candidates, so that the slower one does not lose its whole claim.
@@ -61,7 +61,7 @@ class Reading:
             rows = random_ranks(self.rng, n, table.count) + table.first
             try:
                 batch = self._replica.payloads(rows, True)
-            except Departed:
+            except RecordsRemoved:
                 return None
             self._count_own_uses(rows)
             self._described(batch, rows, None)._meta["probabilities"] = 1 / table.count
@@ -76,12 +76,12 @@ class Reading:
         self, attempt: Callable[[Read, bool], T | int], read: Read, timeout: float, leasing: bool
     ) -> Steps[T]:
         """An attempt gives the result, or else the number of units that there are."""
-        patience, last_try = Patience(timeout), not timeout
+        deadline, last_try = Deadline(timeout), not timeout
         while True:
             with self._session:
                 try:
                     found = attempt(read, last_try)
-                except Departed:
+                except RecordsRemoved:
                     continue
                 if not isinstance(found, int):
                     return found
@@ -95,9 +95,9 @@ class Reading:
 
                 if last_try:
                     raise WaitTimeoutError(describe(timeout))
-                pause = self._session.pause(patience, describe)
+                pause = self._session.pause(deadline, describe)
             yield pause
-            last_try = not patience.left
+            last_try = not deadline.left
 
     def _subscription(self, name: str) -> Subscription:
         subscriptions = self._replica.state.records.subscriptions
@@ -153,7 +153,7 @@ class Reading:
         try:
             rows = self._replica.state.records.table.find(held.ids)
             if rows.min() == GONE:
-                raise Departed
+                raise RecordsRemoved
             batch = self._described(self._replica.payloads(rows, cache=False), rows, held.unit_sizes)
         except BaseException as error:
             session.leases.discard(number)
@@ -234,7 +234,7 @@ class Reading:
             rows = find()
             if not len(rows):
                 return Batch._of({}, 0)
-            with contextlib.suppress(Departed):
+            with contextlib.suppress(RecordsRemoved):
                 return self._described(self._replica.payloads(rows, cache), rows, None)
 
     def _described(self, batch: Batch, rows: np.ndarray, unit_sizes: np.ndarray | None) -> Batch:

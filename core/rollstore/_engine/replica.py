@@ -8,17 +8,18 @@ from typing import Literal
 
 import numpy as np
 
-from rollstore._backend import Backend
-from rollstore._engine.pools import Pools
+from rollstore._base.waiting import Changes
+from rollstore._batches.batch import Batch
 from rollstore._engine.timers import Timers
-from rollstore._engine.waiting import Changes
-from rollstore._records.batch import Batch
-from rollstore._state import entries, replay
-from rollstore._state.state import Observer, Outcome, State
-from rollstore._state.table import Rows
+from rollstore._format import entries
+from rollstore._format.rules import replay
+from rollstore._format.state.state import Observer, Outcome, State
+from rollstore._payloads.memory import Pools
+from rollstore._storage.backend import Backend
+from rollstore._tables.table import Rows
 
 
-class Departed(Exception):
+class RecordsRemoved(Exception):
     """Records left between being picked and being loaded. Pick again."""
 
 
@@ -49,7 +50,7 @@ class Replica(Observer, ABC):
 
     @abstractmethod
     def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
-        """Copies of some records, or of just some of their fields. May raise Departed."""
+        """Copies of some records, or of just some of their fields. May raise RecordsRemoved."""
 
     def tidy(self, next_header: Callable[[entries.Entry], entries.Header], at_once: bool = False) -> None:
         """Give space back if it is time to."""

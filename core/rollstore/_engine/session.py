@@ -5,12 +5,12 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from rollstore._base.errors import RollstoreError
+from rollstore._base.waiting import Deadline, UntilChange, logger
+from rollstore._batches.batch import Batch
 from rollstore._engine.replica import Replica
-from rollstore._engine.waiting import Patience, UntilChange, logger
-from rollstore._errors import RollstoreError
-from rollstore._records.batch import Batch
-from rollstore._state import entries
-from rollstore._state.state import Handle, Outcome, Refusal
+from rollstore._format import entries
+from rollstore._format.state.state import Handle, Outcome, Refusal
 
 
 class Session:
@@ -85,9 +85,9 @@ class Session:
         self.replica.sync()
         self.run_timers()
 
-    def pause(self, patience: Patience, describe: Callable[[float], str]) -> UntilChange:
+    def pause(self, deadline: Deadline, describe: Callable[[float], str]) -> UntilChange:
         timers = self.replica.timers
-        return patience.pause(self.replica.changes, timers.next_check - timers.clock(), describe)
+        return deadline.pause(self.replica.changes, timers.next_check - timers.clock(), describe)
 
     def beat(self) -> None:
         self.commit(entries.Heartbeat(self.writers, sorted(self.leases), sorted(self.parked)))

@@ -16,21 +16,21 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
+from rollstore._base.errors import BackendError, ConfigError, CorruptionError
+from rollstore._base.secrets import redact
+from rollstore._batches.batch import Batch
 from rollstore._engine.compaction import checkpoint_of
-from rollstore._engine.loader import chunk_lengths, split
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.reading import Reading
-from rollstore._engine.replica import Departed
+from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
-from rollstore._errors import BackendError, ConfigError, CorruptionError
-from rollstore._records import codec, frames
-from rollstore._records.batch import Batch
-from rollstore._records.chunk import Chunk
-from rollstore._secrets import redact
-from rollstore._state import entries, handles, image
-from rollstore._state.chunks import Chunks
-from rollstore._state.state import State, Ticket
-from rollstore._state.table import GONE, as_run
+from rollstore._format import checkpoint, codec, entries, envelope
+from rollstore._format.rules import handles
+from rollstore._format.state.chunks import Chunks
+from rollstore._format.state.state import EntryId, State
+from rollstore._payloads.stored import chunk_lengths, split
+from rollstore._storage.chunk import Chunk
+from rollstore._tables.table import GONE, as_run
 
 _MAGIC = b"Rollstore snapshot\n"
 _NUMBER = struct.Struct("<Q")
@@ -88,7 +88,7 @@ def _opened(path: str, mode: str) -> Iterator[IO[bytes]]:
 
 
 def _write_frame(file: IO[bytes], parts: list[Any]) -> None:
-    data = frames.seal(parts)
+    data = envelope.seal(parts)
     file.write(_NUMBER.pack(len(data)))
     file.write(data)
 
@@ -123,13 +123,13 @@ def save(session: Session, reading: Reading, path: str) -> None:
                 replica.sync()
                 goal = replica.state.next_id
                 last = chase >= _CHASES or (chase and goal - copied <= len(rows_from(copied)))
-            with session if last else contextlib.nullcontext(), contextlib.suppress(Departed):
+            with session if last else contextlib.nullcontext(), contextlib.suppress(RecordsRemoved):
                 while copied < (replica.state.next_id if last else goal):
                     copied = copy_part(file, copied)
                 if last:
                     own_uses = reading.own_uses[replica.state.records.table.living()]
                     rng = json.dumps(reading.rng.bit_generator.state)
-                    closing = _Closing(image.dump(replica.state), own_uses, rng)
+                    closing = _Closing(checkpoint.dump(replica.state), own_uses, rng)
                     break
         offset = file.tell()
         _write_frame(file, [entries.pack(closing)])
@@ -145,7 +145,7 @@ class _Snapshot:
         (self._closing_at,) = _NUMBER.unpack(file.read(_NUMBER.size))
         with self._decoding(self._closing_at) as body:
             self.closing: _Closing = _unpack_closing(body)
-            self.state = image.load(self.closing.state, self._what)
+            self.state = checkpoint.load(self.closing.state, self._what)
             uses = self.closing.own_uses
             entries.require(uses.dtype.kind == "i" and len(uses) == self.state.records.table.count, "uses")
             np.random.default_rng(0).bit_generator.state = json.loads(self.closing.rng)
@@ -164,7 +164,7 @@ class _Snapshot:
             self._file.seek(offset)
             (length,) = _NUMBER.unpack(self._file.read(_NUMBER.size))
             if offset + _NUMBER.size + length <= self._end:
-                return frames.unseal(self._file.read(length), what)
+                return envelope.unseal(self._file.read(length), what)
         raise CorruptionError(f"{self._what} is cut short or damaged: it has no whole part at byte {offset}")
 
     def parts(self) -> Iterator[tuple[np.ndarray, Batch]]:
@@ -193,7 +193,7 @@ def _detach(state: State) -> None:
     stream = msgspec.structs.replace(state.stream, writers=0, acquisitions=0)
     state.stream.acquisitions = -1  # so that leaving writers do not end the stream
     for number in list(state.handles):
-        handles.leave(state, Ticket(number, 0), entries.Leave())
+        handles.leave(state, EntryId(number, 0), entries.Leave())
     state.stream, state.chunks.freed = stream, []
     state.records.episodes.open.clear()
     state.checkpoint_covers, state.checkpoint_keys, state.checkpoint_size = 0, [], 0

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._base.signals import undisturbed
+from rollstore._batches import intake
+from rollstore._batches.batch import Batch
 from rollstore._engine.session import Session
-from rollstore._engine.signals import undisturbed
 from rollstore._engine.writing import write_entry
-from rollstore._records import intake
-from rollstore._records.batch import Batch
+from rollstore._format.rules import room
 from rollstore._records.columns import OBJECT, Column
 from rollstore._records.fields import cast_fields
 from rollstore._records.values import Limits
-from rollstore._state import room
 
 _STAGE_BYTES = 1 << 20
 _MOST_RECORDS = 8192
@@ -109,7 +109,7 @@ class Staging:
     def _begin(self, data: Any, count: int) -> bool:
         with self._session:
             state = self._replica.state
-            sure = room.sure_room(state)
+            sure = room.guaranteed_capacity(state)
             if not 0 < count <= min(sure, _MOST_RECORDS // 4):
                 return False
             if self._stage is None or self._revision != state.revision:

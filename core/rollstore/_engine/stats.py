@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from rollstore._state.records import ASIDE, DELAYED, LEASED, NO_VERSION, READY
-from rollstore._state.state import State
+from rollstore._format.state.records import ASIDE, DELAYED, LEASED, NO_VERSION, READY
+from rollstore._format.state.state import State
 
 _STATUSES = {"ready": READY, "leased": LEASED, "delayed": DELAYED, "set_aside": ASIDE}
 

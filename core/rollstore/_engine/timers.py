@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from rollstore._state import entries
-from rollstore._state.handles import holds_something
-from rollstore._state.state import State
+from rollstore._format import entries
+from rollstore._format.rules.handles import holds_something
+from rollstore._format.state.state import State
 
 
 class Timers:

@@ -4,10 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore._engine.interface import Steps
-from rollstore._engine.session import Session
-from rollstore._engine.waiting import Patience, logger
-from rollstore._errors import (
+from rollstore._base.errors import (
     EndedError,
     FullError,
     RecordError,
@@ -15,11 +12,15 @@ from rollstore._errors import (
     TooLargeError,
     WaitTimeoutError,
 )
-from rollstore._records import intake
-from rollstore._records.batch import Batch
-from rollstore._settings import Settings
-from rollstore._state import entries, room, writes
-from rollstore._state.state import Outcome, Refusal
+from rollstore._base.waiting import Deadline, logger
+from rollstore._batches import intake
+from rollstore._batches.batch import Batch
+from rollstore._engine.interface import Steps
+from rollstore._engine.session import Session
+from rollstore._format import entries
+from rollstore._format.rules import room, writes
+from rollstore._format.settings import Settings
+from rollstore._format.state.state import Outcome, Refusal
 
 
 def write_entry(
@@ -45,7 +46,7 @@ class Writing:
         self._session, self._replica = session, session.replica
 
     def write(self, batch: Batch, sizes: np.ndarray, key: Any, timeout: float) -> Steps[np.ndarray]:
-        session, patience = self._session, None
+        session, deadline = self._session, None
         entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0)
         while True:
             with session:
@@ -53,16 +54,16 @@ class Writing:
                 session.regain_places()
                 number, outcome = session.commit(entry, batch)
             if outcome == Refusal.PARKED:
-                patience = patience or Patience(timeout)
-                outcome = yield from self._wait_for_room(number, entry, patience)
-                if outcome == Refusal.WITHDRAWN and patience.left:
+                deadline = deadline or Deadline(timeout)
+                outcome = yield from self._wait_for_room(number, entry, deadline)
+                if outcome == Refusal.WITHDRAWN and deadline.left:
                     continue  # by an expiry, while this process was paused
             if isinstance(outcome, tuple):
                 return np.arange(outcome[0], outcome[0] + outcome[1])
             with session:
                 raise self._error(outcome, entry, timeout)
 
-    def _wait_for_room(self, number: int, entry: entries.Write, patience: Patience) -> Steps[Outcome]:
+    def _wait_for_room(self, number: int, entry: entries.Write, deadline: Deadline) -> Steps[Outcome]:
         session, jammed_since = self._session, None
         try:
             while True:
@@ -71,22 +72,22 @@ class Writing:
                     if not self._jammed(entry):
                         jammed_since = None
                     elif jammed_since is None and number not in session.on_record.parked_outcomes:
-                        jammed_since = patience.waited
+                        jammed_since = deadline.waited
                         logger.warning("%s", self._describe(entry, round(jammed_since)))
                     # A reader of single records may yet turn up, so a jam is an error only once it lasts.
                     grace = self._replica.state.settings.lease_seconds
-                    hopeless = jammed_since is not None and patience.waited - jammed_since >= grace
-                    if number not in session.on_record.parked_outcomes and (hopeless or not patience.left):
+                    hopeless = jammed_since is not None and deadline.waited - jammed_since >= grace
+                    if number not in session.on_record.parked_outcomes and (hopeless or not deadline.left):
                         session.commit(entries.Withdraw(number))
                     outcome = session.on_record.parked_outcomes.get(number)
                     if outcome is not None:
                         session.parked.discard(number)
                         if hopeless and outcome == Refusal.WITHDRAWN:
                             raise FullError(
-                                f"{self._describe(entry, round(patience.waited))} Nothing was written."
+                                f"{self._describe(entry, round(deadline.waited))} Nothing was written."
                             )
                         return outcome
-                    pause = session.pause(patience, lambda waited: self._describe(entry, waited))
+                    pause = session.pause(deadline, lambda waited: self._describe(entry, waited))
                 yield pause
         finally:
             with self._replica.lock:

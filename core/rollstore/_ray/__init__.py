@@ -3,14 +3,14 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from rollstore._config import StorageConfig, Target, make_config
+from rollstore._base.errors import ConfigError
+from rollstore._base.names import require
+from rollstore._config.config import StorageConfig, Target, make_config
 from rollstore._engine.interface import Engine
-from rollstore._errors import ConfigError
-from rollstore._names import require
 
 if TYPE_CHECKING:
-    from rollstore._async_buffer import AsyncBuffer
-    from rollstore._buffer import Buffer
+    from rollstore._api.async_buffer import AsyncBuffer
+    from rollstore._api.buffer import Buffer
 
 
 def join_ray(namespace: str | None = None) -> str:

@@ -11,11 +11,11 @@ from urllib.parse import quote, unquote
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollstore._errors import BackendError, ConfigError
-from rollstore._ray.host import RollstoreActor
-from rollstore._ray.link import RESTART_SECONDS, tell
-from rollstore._ray.messages import Place, Plan
+from rollstore._base.errors import BackendError, ConfigError
 from rollstore._ray.packing import pack
+from rollstore._service.connection import RESTART_SECONDS, tell
+from rollstore._service.messages import Place, Plan
+from rollstore._service.server import RollstoreActor
 
 _OWN_NAMESPACE = "rollstore"
 _ACTOR_NAME = re.compile(r"rollstore(?:-(\d+))?:(.*)")

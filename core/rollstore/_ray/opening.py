@@ -7,18 +7,19 @@ from typing import Any
 
 import msgspec
 
-from rollstore._backend import Backend
-from rollstore._config import StorageConfig, stored_settings
+from rollstore._base.errors import BackendError, ConfigError, RollstoreError
+from rollstore._config import shares
+from rollstore._config.config import StorageConfig, stored_settings
 from rollstore._engine.interface import Engine
-from rollstore._errors import BackendError, ConfigError, RollstoreError
-from rollstore._hooks import Hooks
-from rollstore._ray import cluster, shares
-from rollstore._ray.link import Link, tell
-from rollstore._ray.messages import Join, Place, Plan
-from rollstore._ray.remote import RemoteEngine, snapshot_path
-from rollstore._ray.sharded import NO_SNAPSHOTS, ShardedEngine
-from rollstore._registry import find_backend
-from rollstore._settings import STORED, Settings
+from rollstore._extensions.hooks import Hooks
+from rollstore._extensions.registry import find_backend
+from rollstore._format.settings import STORED, Settings
+from rollstore._ray import cluster
+from rollstore._service.connection import Link, tell
+from rollstore._service.messages import Join, Place, Plan
+from rollstore._service.remote import RemoteEngine, snapshot_path
+from rollstore._sharding.engine import NO_SNAPSHOTS, ShardedEngine
+from rollstore._storage.backend import Backend
 
 
 def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray import cloudpickle
 
-from rollstore._errors import ConfigError
-from rollstore._records import codec
-from rollstore._records.batch import Batch
+from rollstore._base.errors import ConfigError
+from rollstore._batches.batch import Batch
+from rollstore._format import codec
 from rollstore._records.columns import OBJECT, Column, objects
 from rollstore._records.values import Path
 

@@ -1,1 +1,1 @@
-"""Records in memory and as bytes. Knows nothing of buffers."""
+"""Records as columns in memory. Knows nothing of buffers."""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollstore._errors import RecordError
+from rollstore._base.errors import RecordError
 from rollstore._records.dtypes import common_dtype, is_numeric
 from rollstore._records.values import (
     MISSING,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore._errors import ConfigError
-from rollstore._records.batch import Batch
+from rollstore._base.errors import ConfigError
+from rollstore._batches.batch import Batch
 from rollstore._records.columns import OBJECT, Column, bad_field, column_of, dense, objects
 from rollstore._records.dtypes import is_ml_dtype, is_numeric, named_dtype
 from rollstore._records.values import MISSING, Path, Unsupported

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore._buffer import Buffer
+from rollstore._api.buffer import Buffer
 from rollstore.testing._examples import awkward_records
 from rollstore.testing._expecting import PATIENCE, NotApplicable, expect, expect_equal, expect_identical
 from rollstore.testing._scratch import Scratch

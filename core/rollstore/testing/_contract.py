@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rollstore._errors import ConfigError, RecordError
-from rollstore._records.chunk import Chunk
-from rollstore._state.entries import chunk_keys
+from rollstore._base.errors import ConfigError, RecordError
+from rollstore._format.entries import chunk_keys
+from rollstore._storage.chunk import Chunk
 from rollstore.testing._examples import (
     all_chunks,
     append_some,

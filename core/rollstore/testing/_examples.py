@@ -5,9 +5,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rollstore._backend import Backend
-from rollstore._records.chunk import Chunk
-from rollstore._state.entries import chunk_keys
+from rollstore._format.entries import chunk_keys
+from rollstore._storage.backend import Backend
+from rollstore._storage.chunk import Chunk
 from rollstore.testing._expecting import Broken, expect_equal, expect_identical
 
 _DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"

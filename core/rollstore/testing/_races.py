@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import rollstore
-from rollstore._backend import Backend
-from rollstore._config import StorageConfig
-from rollstore._errors import EndOfStream, WriterLostError
-from rollstore._registry import find_backend
+from rollstore._base.errors import EndOfStream, WriterLostError
+from rollstore._config.config import StorageConfig
+from rollstore._extensions.registry import find_backend
+from rollstore._storage.backend import Backend
 from rollstore.testing._examples import (
     all_chunks,
     chunks_of,

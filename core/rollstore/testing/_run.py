@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Literal
 
-from rollstore._arguments import whole_number
-from rollstore._config import StorageConfig, Target, make_config
-from rollstore._engine.waiting import logger
-from rollstore._errors import ConfigError
-from rollstore._names import require, unknown
-from rollstore._secrets import redact, scrub, secrets_in
+from rollstore._base.arguments import whole_number
+from rollstore._base.errors import ConfigError
+from rollstore._base.names import require, unknown
+from rollstore._base.secrets import redact, scrub, secrets_in
+from rollstore._base.waiting import logger
+from rollstore._config.config import StorageConfig, Target, make_config
 from rollstore.testing import _buffers, _contract, _races
 from rollstore.testing._expecting import NotApplicable, describe
 from rollstore.testing._model import guarantees as model

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import rollstore
-from rollstore._backend import Backend
-from rollstore._buffer import Buffer
-from rollstore._config import StorageConfig
-from rollstore._engine.storage import Storage
-from rollstore._errors import ConfigError
-from rollstore._hooks import Hooks
-from rollstore._names import check_arguments
+from rollstore._api.buffer import Buffer
+from rollstore._base.errors import ConfigError
+from rollstore._base.names import check_arguments
+from rollstore._config.config import StorageConfig
+from rollstore._extensions.hooks import Hooks
+from rollstore._extensions.registry import find_backend
 from rollstore._ray import shutdown
-from rollstore._registry import find_backend
+from rollstore._storage.backend import Backend
+from rollstore._storage.caller import Storage
 from rollstore.testing._expecting import NotApplicable
 
 PREFIX = "rollstore-check-"

@@ -4,7 +4,7 @@ import contextlib
 from random import Random
 from typing import Any
 
-from rollstore._records.batch import Batch
+from rollstore._batches.batch import Batch
 from rollstore.testing._expecting import PATIENCE, expect_equal
 from rollstore.testing._model import choices, reads, writes
 from rollstore.testing._model.buffer import Waiting, Write

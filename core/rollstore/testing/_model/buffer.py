@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rollstore._errors import LeaseLostError, RollstoreError
+from rollstore._base.errors import LeaseLostError, RollstoreError
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["capacity", "max_bytes", "max_groups", "max_deliveries", "group_timeout"]),

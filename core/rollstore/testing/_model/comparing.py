@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from rollstore._errors import BackendError, CorruptionError, RollstoreError
-from rollstore._records.batch import Batch
+from rollstore._base.errors import BackendError, CorruptionError, RollstoreError
+from rollstore._batches.batch import Batch
 from rollstore.testing._expecting import Broken, expect, expect_equal, expect_identical
 from rollstore.testing._model.reads import Row
 

@@ -5,13 +5,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from rollstore._backend import Backend
-from rollstore._buffer import Buffer
+from rollstore._api.buffer import Buffer
+from rollstore._api.handle import Handle
 from rollstore._engine.interface import Steps
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import open_engine
-from rollstore._handle import Handle
+from rollstore._storage.backend import Backend
 from rollstore.testing._scratch import Scratch
 
 _ENTRIES_BETWEEN_COMPACTIONS = 16

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from rollstore._errors import ConfigError, EndOfStream, RecordError, WaitTimeoutError, WriterLostError
+from rollstore._base.errors import ConfigError, EndOfStream, RecordError, WaitTimeoutError, WriterLostError
 from rollstore.strategies import Candidates, Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
 from rollstore.testing._expecting import expect
 from rollstore.testing._model.buffer import Client, Holding, Model, Record, by_group

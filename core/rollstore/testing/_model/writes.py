@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
-from rollstore._errors import (
+from rollstore._base.errors import (
     ConfigError,
     EndedError,
     FullError,

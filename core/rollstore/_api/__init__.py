@@ -1,0 +1,1 @@
+"""The public classes and functions. They check arguments, run hooks, and call an engine."""

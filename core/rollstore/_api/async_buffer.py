@@ -1,0 +1,247 @@
+"""The handle for coroutines."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from rollstore._api.batch_writer import AsyncBatchWriter
+from rollstore._api.buffer import Buffer, reopen
+from rollstore._api.handle import Delivery, Handle
+from rollstore._api.lease import AsyncLease, deliveries_of
+from rollstore._api.protocols import PathLike
+from rollstore._api.reads import StrategySpec, UnitSpec
+from rollstore._base.waiting import call, run_async
+from rollstore._batches.batch import Batch
+from rollstore._batches.intake import record_ids
+from rollstore._engine.interface import Steps, T
+from rollstore._format import settings as _settings
+from rollstore._storage.backend import Sharing
+
+Context = TypeVar("Context", bound=AbstractAsyncContextManager[Any, None])
+
+
+class Pending(Coroutine[Any, Any, Context]):
+    """A coroutine whose result is a context manager, so that `await` and `async with` both work on it."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Context]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, None, Context]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> Context:
+        self._result = await self._coroutine
+        return self._result
+
+    async def __aexit__(self, *error: Any) -> None:
+        await self._result.__aexit__(*error)
+
+
+class AsyncBuffer:
+    """A `Buffer` for coroutines, with the same methods and `size()` for `len`. Get it from `open_async`.
+
+    I/O runs in the loop's threads, and a waiting call holds no thread. A cancelled read takes nothing.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    @property
+    def name(self) -> str:
+        """The buffer's name in its storage."""
+        return self._handle.config.name
+
+    @property
+    def sharing(self) -> Sharing:
+        """See `Buffer.sharing`."""
+        return self._handle.engine.sharing
+
+    async def _call(self, action: Callable[..., T], *args: Any) -> T:
+        return await call(self._handle.engine.does_io, action, *args)
+
+    async def _deliver(self, steps: Steps[Delivery]) -> Delivery:
+        handle = self._handle
+        return await run_async(
+            steps, handle.engine.does_io, lambda delivery: handle.give_back(delivery, "unseen")
+        )
+
+    async def write(
+        self,
+        data: Any,
+        *,
+        priority: Any = None,
+        version: Any = None,
+        group: Any = None,
+        group_size: Any = None,
+        episode: Any = None,
+        key: int | str | None = None,
+        timeout: float | None = None,
+    ) -> np.ndarray:
+        """See `Buffer.write`. A cancelled write is taken back, unless it has just been stored."""
+        handle = self._handle
+        if priority is group is group_size is key is timeout is None and not handle.hooks:
+            ids = handle.engine.write_quickly(data, version, episode)
+            if ids is not None:
+                return ids
+        prepared = handle.prepare(data, priority, version, group, group_size, episode)
+        return await run_async(handle.write(prepared, key, timeout), handle.engine.does_io)
+
+    async def acquire(self) -> int:
+        """See `Buffer.acquire`."""
+        return await self._call(self._handle.engine.change_writers, +1)
+
+    async def release(self) -> int:
+        """See `Buffer.release`."""
+        return await self._call(self._handle.engine.change_writers, -1)
+
+    def writer(self, *, max_records: int = 256, max_age: float = 0.1) -> AsyncBatchWriter:
+        """See `Buffer.writer`."""
+        return AsyncBatchWriter(self._handle, max_records, max_age)
+
+    async def sample(
+        self,
+        n: int,
+        *,
+        strategy: StrategySpec = "uniform",
+        unit: UnitSpec = None,
+        min_version: int | None = None,
+        timeout: float | None = None,
+        seed: int | None = None,
+    ) -> Batch:
+        """See `Buffer.sample`."""
+        steps = self._handle.sample(n, strategy, unit, min_version, timeout, seed)
+        return await run_async(steps, self._handle.engine.does_io)
+
+    async def scan(
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        epochs: int | None = 1,
+        offset: int = 0,
+        shard: tuple[int, int] | None = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> AsyncIterator[Batch]:
+        """See `Buffer.scan`; use it with `async for`."""
+        batches = Buffer(self._handle).scan(
+            batch_size,
+            shuffle=shuffle,
+            epochs=epochs,
+            offset=offset,
+            shard=shard,
+            drop_last=drop_last,
+            seed=seed,
+        )
+        while (batch := await self._call(lambda: next(batches, None))) is not None:
+            yield batch
+
+    async def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """See `Buffer.update_priorities`."""
+        await self._call(self._handle.update_priorities, ids, priorities)
+
+    def lease(
+        self,
+        n: int,
+        *,
+        strategy: StrategySpec = "fifo",
+        unit: UnitSpec = None,
+        subscription: str = "default",
+        min_version: int | None = None,
+        partial: bool = False,
+        timeout: float | None = None,
+    ) -> Pending[AsyncLease]:
+        """See `Buffer.lease`; use it with `await` or `async with`."""
+
+        async def leased() -> AsyncLease:
+            steps = self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout)
+            return AsyncLease(self._handle, await self._deliver(steps))
+
+        return Pending(leased())
+
+    async def take(
+        self,
+        n: int,
+        *,
+        strategy: StrategySpec = "fifo",
+        unit: UnitSpec = None,
+        subscription: str = "default",
+        min_version: int | None = None,
+        partial: bool = False,
+        timeout: float | None = None,
+    ) -> Batch:
+        """See `Buffer.take`."""
+        while True:
+            steps = self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout)
+            delivery = await self._deliver(steps)
+            # On the loop's own thread: a cancellation between the ack and the return would lose the batch.
+            if self._handle.ack_taken(delivery):
+                return delivery.batch
+
+    async def ack(self, *leases: AsyncLease) -> None:
+        """See `Buffer.ack`."""
+        await self._call(self._handle.ack, deliveries_of(leases))
+
+    async def delete(self, ids: Any) -> int:
+        """See `Buffer.delete`."""
+        return await self._call(self._handle.engine.delete, record_ids(ids))
+
+    async def set_aside(self) -> Batch:
+        """See `Buffer.set_aside`."""
+        return await self._call(self._handle.engine.set_aside)
+
+    async def requeue(self, ids: Any) -> int:
+        """See `Buffer.requeue`."""
+        return await self._call(self._handle.engine.requeue, record_ids(ids))
+
+    async def size(self) -> int:
+        """The number of stored records, leased ones included."""
+        return await self._call(self._handle.engine.size)
+
+    async def stats(self) -> dict[str, Any]:
+        """See `Buffer.stats`."""
+        return await self._call(self._handle.engine.stats)
+
+    async def reconfigure(self, **settings: Any) -> None:
+        """See `Buffer.reconfigure`."""
+        await self._call(self._handle.engine.reconfigure, _settings.checked(settings))
+
+    async def compact(self) -> None:
+        """See `Buffer.compact`."""
+        await self._call(self._handle.engine.compact)
+
+    async def snapshot(self, path: PathLike) -> None:
+        """See `Buffer.snapshot`."""
+        await call(True, self._handle.engine.snapshot, os.fspath(path))
+
+    async def destroy(self) -> None:
+        """See `Buffer.destroy`."""
+        await call(True, self._handle.engine.destroy)
+
+    async def close(self) -> None:
+        """See `Buffer.close`."""
+        await call(True, self._handle.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<AsyncBuffer {self._handle}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reopen, (type(self), self._handle.config_for_another("pickled"))

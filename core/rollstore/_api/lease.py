@@ -1,0 +1,80 @@
+"""Records that a reader holds until it says that it is done with them."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from rollstore._api.handle import Delivery, Handle
+from rollstore._base.errors import ConfigError, RollstoreError
+from rollstore._base.waiting import call, logger
+from rollstore._batches.batch import Batch
+
+
+class _LeaseBase:
+    def __init__(self, handle: Handle, delivery: Delivery) -> None:
+        self._handle, self._delivery = handle, delivery
+
+    @property
+    def batch(self) -> Batch:
+        """The leased records."""
+        return self._delivery.batch
+
+    def __repr__(self) -> str:
+        status = self._delivery.ended or "held"
+        return f"<{type(self).__name__} of {len(self.batch)} from {self._handle}: {status}>"
+
+    def _leave_block(self, error: BaseException | None) -> None:
+        if self._delivery.ended:
+            return
+        if error is None:
+            self._handle.ack_or_let_go(self._delivery)
+            return
+        try:
+            # An interrupt or a cancellation is not the records' fault.
+            self._handle.give_back(self._delivery, "failed" if isinstance(error, Exception) else "requeued")
+        except RollstoreError as failure:  # must not hide the caller's own error
+            logger.warning("Could not give a lease back: %s", failure)
+
+
+def deliveries_of(leases: Iterable[object]) -> list[Delivery]:
+    deliveries = []
+    for lease in leases:
+        if not isinstance(lease, _LeaseBase):
+            raise ConfigError(f"ack takes leases, as in ack(*leases), got {type(lease).__name__}")
+        deliveries.append(lease._delivery)
+    return deliveries
+
+
+class Lease(_LeaseBase):
+    """`with` acknowledges on success, and counts a failed delivery on an exception."""
+
+    def ack(self) -> None:
+        """Finish with the records. Raises LeaseLostError if they are already being delivered again."""
+        self._handle.ack([self._delivery])
+
+    def requeue(self, delay: float = 0) -> None:
+        """Put the records back in their place, to be delivered again after `delay` seconds."""
+        self._handle.give_back(self._delivery, "requeued", delay)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._leave_block(error)
+
+
+class AsyncLease(_LeaseBase):
+    """A `Lease` for coroutines."""
+
+    async def ack(self) -> None:
+        """See `Lease.ack`."""
+        await call(self._delivery.engine.does_io, self._handle.ack, [self._delivery])
+
+    async def requeue(self, delay: float = 0) -> None:
+        """See `Lease.requeue`."""
+        await call(self._delivery.engine.does_io, self._handle.give_back, self._delivery, "requeued", delay)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await call(self._delivery.engine.does_io, self._leave_block, error)

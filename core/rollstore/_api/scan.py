@@ -1,0 +1,70 @@
+"""Iterates over stored records."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rollstore._base.arguments import whole_number
+from rollstore._base.errors import ConfigError
+from rollstore._batches.batch import Batch
+from rollstore._engine.interface import Engine
+
+
+class ScanPlan:
+    """Holds the ids, 8 bytes a record, and loads one batch at a time."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        shuffle: bool,
+        epochs: int | None,
+        offset: int,
+        shard: Any,
+        drop_last: bool,
+        seed: Any,
+    ) -> None:
+        self._batch_size = whole_number("batch_size", batch_size)
+        self._epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
+        self._offset = whole_number("offset", offset, least=0)
+        self._seed = None if seed is None else whole_number("seed", seed, least=0)
+        self._shuffle, self._drop_last = shuffle, drop_last
+        if shard is not None and (not isinstance(shard, tuple | list) or len(shard) != 2):
+            raise ConfigError(f"shard must be (rank, world), got {shard!r}")
+        rank, world = shard or (0, 1)
+        self._rank, self._world = whole_number("rank", rank, least=0), whole_number("world", world)
+        if self._rank >= self._world:
+            raise ConfigError(f"shard={shard}: the rank must be below the size of the world")
+        if shuffle and offset and seed is None:
+            raise ConfigError("resuming a shuffled scan needs the seed of the first one: pass seed=")
+
+    def batches(self, engine: Callable[[], Engine]) -> Iterator[Batch]:
+        """It asks for the engine each time, since a fork brings a new one."""
+        stored = engine().ids()
+        own, size = stored[self._rank :: self._world], self._batch_size
+        # With drop_last every rank gets as many batches, or a collective step would hang.
+        per_epoch = len(stored) // self._world // size * size if self._drop_last else len(own)
+        if not per_epoch:
+            return
+        first_epoch, start = divmod(self._offset, per_epoch)
+        for epoch in (
+            itertools.count(first_epoch) if self._epochs is None else range(first_epoch, self._epochs)
+        ):
+            seed = None if self._seed is None else [self._seed, epoch, self._rank]
+            order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
+            found, left, budget = False, order[start:], per_epoch - start
+            while len(left) and budget >= (size if self._drop_last else 1):
+                parts = [engine().fetch(left[:size], self._shuffle)]
+                left = left[size:]
+                while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
+                    parts.append(engine().fetch(left[:lacking], self._shuffle))
+                    left = left[lacking:]
+                batch = parts[0] if len(parts) == 1 else Batch._join(parts)
+                budget -= size
+                if len(batch) == size or (len(batch) and not self._drop_last):
+                    found = True
+                    yield batch
+            if not found and not start:
+                return
+            start = 0

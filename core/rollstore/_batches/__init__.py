@@ -1,0 +1,1 @@
+"""The user's side of records: `Batch`, and the checks on what is written."""

@@ -1,0 +1,366 @@
+"""The columnar form of records that every read returns."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from rollstore._base.errors import ConfigError, MissingFieldError, RecordError
+from rollstore._base.names import unknown
+from rollstore._batches import convert
+from rollstore._format import codec
+from rollstore._records.columns import (
+    OBJECT,
+    Column,
+    Columns,
+    columns_of_mapping,
+    columns_of_records,
+    join_columns,
+    records_of,
+    stacked,
+)
+from rollstore._records.dtypes import common_dtype, is_numeric
+from rollstore._records.values import MISSING, Limits, Path, copy_of
+
+# The dtype of each kind of metadata, and its value where there is none.
+_METADATA: dict[str, tuple[Any, Any]] = {
+    "ids": (np.int64, -1),
+    "priorities": (np.float64, np.nan),
+    "versions": (np.int64, -1),
+    "groups": (object, None),
+    "group_sizes": (np.int64, 0),
+    "episodes": (np.int64, -1),
+    "origins": (np.int64, 0),  # tells apart the episode numbers of different buffers
+    "uses": (np.int64, 0),
+    "probabilities": (np.float64, np.nan),
+    "weights": (np.float64, 1.0),
+    "sources": (np.int64, 0),
+}
+_DEFAULT_LIMITS = Limits()
+_NO_PATHS: frozenset[Path] = frozenset()
+
+
+class Batch:
+    """Records as columns, with their metadata.
+
+    >>> batch = Batch.from_records([{"reward": 1.0}, {"reward": 0.5}])
+    >>> batch["reward"]
+    array([1. , 0.5])
+    """
+
+    __slots__ = ("_columns", "_length", "_meta", "_offsets", "_ragged")
+
+    _columns: Columns
+    _length: int
+    _meta: dict[str, Any]  # an array along the first axis, or one value for all records
+    _offsets: np.ndarray | None
+    _ragged: frozenset[Path]  # fields declared with "*", which are never stacked
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        """Wrap arrays, sequences or nested mappings of them, all of one length. Arrays are not copied."""
+        if type(columns) is not dict and not isinstance(columns, Mapping):
+            raise RecordError("Batch takes a mapping of columns; for records use Batch.from_records")
+        self._columns = columns_of_mapping(columns, _DEFAULT_LIMITS)
+        self._length = _common_length(self._columns)
+        self._meta, self._offsets, self._ragged = {}, None, _NO_PATHS
+
+    @classmethod
+    def from_records(cls, records: Iterable[Any]) -> "Batch":
+        """Build a batch from mappings or dataclasses, which may differ in their fields."""
+        listed = list(records)
+        return cls._of(columns_of_records(listed, _DEFAULT_LIMITS), len(listed))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def keys(self) -> list[str]:
+        """The top-level fields that at least one record has."""
+        return list(dict.fromkeys(path[0] for path in self._columns))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __contains__(self, name: str) -> bool:
+        return self._path(name) is not None
+
+    def __repr__(self) -> str:
+        return f"<Batch of {self._length}: {', '.join(self.keys())}>"
+
+    def records(self) -> list[dict[str, Any]]:
+        """The records as they were written."""
+        return records_of(self._columns, self._length)
+
+    def __getitem__(self, name: str) -> Any:
+        """A stacked array, a dict of columns for a nested mapping, or else a list by record."""
+        column = self._columns.get((name,))
+        if column is not None and column.kind != OBJECT and not self._ragged:
+            return column.values
+        return self._column(self._known_path(name), MISSING)
+
+    def get(self, name: str, fill: Any = None) -> Any:
+        """Like `batch[name]`, with `fill` for the records that lack the field."""
+        return self._column(self._path(name) or (name,), fill)
+
+    def present(self, name: str) -> np.ndarray:
+        """A mask of the records that have the field."""
+        mask = np.zeros(self._length, bool)
+        for column in self._below(self._path(name) or (name,)).values():
+            mask |= column.present()
+        return mask
+
+    def lengths(self, name: str) -> np.ndarray:
+        """The length of an array field in each record."""
+        return np.array([len(array) for array in self._arrays(name)], np.int64)
+
+    def padded(self, name: str, fill: Any = 0, side: Literal["left", "right"] = "right") -> np.ndarray:
+        """An array field of any lengths as one array, padded on `side` to the longest."""
+        if side not in ("left", "right"):
+            raise ConfigError(unknown("side", side, ["left", "right"]))
+        arrays = self._arrays(name)
+        filled = [array for array in arrays if len(array)] or arrays  # an empty list has no dtype to offer
+        if len({array.shape[1:] for array in filled}) > 1:
+            raise RecordError(f"field {name!r} can be padded only along its first axis, but others differ")
+        dtype = common_dtype({array.dtype for array in filled} or {np.dtype(float)})
+        if dtype.kind in "biu" and not _holds(dtype, fill):
+            dtype = np.result_type(dtype, np.asarray(fill))
+        width = max(map(len, arrays), default=0)
+        result = np.full((len(arrays), width, *(filled[0].shape[1:] if filled else ())), fill, dtype)
+        for row, array in zip(result, arrays, strict=True):
+            if len(array):
+                row[slice(len(array)) if side == "right" else slice(-len(array), None)] = array
+        return result
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The records' ids, which are never reused; -1 before they are written."""
+        return self._metadata("ids")
+
+    @property
+    def priorities(self) -> np.ndarray:
+        """The records' priorities at the time of the read."""
+        return self._metadata("priorities")
+
+    @property
+    def versions(self) -> np.ndarray:
+        """The records' versions; -1 where there is none."""
+        return self._metadata("versions")
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The records' group keys; None where there is none."""
+        return self._metadata("groups")
+
+    @property
+    def group_sizes(self) -> np.ndarray:
+        """How many members each record's group has when complete; 0 without a group or a `group_size`."""
+        return self._metadata("group_sizes")
+
+    @property
+    def episodes(self) -> np.ndarray:
+        """A number for each episode, unique across the buffer; -1 where there is none."""
+        return self._metadata("episodes")
+
+    @property
+    def uses(self) -> np.ndarray:
+        """How often each record was leased or sampled, this read included."""
+        return self._metadata("uses").astype(np.int64, copy=False)
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """The chance of each pick in one random draw; NaN if the strategy is not random."""
+        return self._metadata("probabilities")
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Importance weights over the largest possible one; 1 unless the strategy is prioritized."""
+        return self._metadata("weights")
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For a batch from `mix`, the place of each record's reader in the list."""
+        return self._metadata("sources")
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Unit `i` is the records from `offsets[i]` up to `offsets[i + 1]`."""
+        return np.arange(self._length + 1) if self._offsets is None else self._offsets
+
+    def select(self, mask_or_indices: Any) -> "Batch":
+        """A part of the batch with its metadata, chosen by a boolean mask, indices or a slice."""
+        empty = isinstance(mask_or_indices, list | tuple) and not mask_or_indices
+        chosen = list(mask_or_indices) if isinstance(mask_or_indices, tuple) else mask_or_indices
+        rows = np.atleast_1d(np.arange(self._length)[slice(0) if empty else chosen])
+        part = self._take(rows)
+        if self._offsets is not None:
+            units = np.searchsorted(self._offsets, rows, side="right")
+            part._offsets = np.append(np.flatnonzero(np.diff(units, prepend=-1)), len(rows))
+        if "group_sizes" in self._meta:
+            part._meta["group_sizes"] = self._sizes_of_groups_in(rows)
+        return part
+
+    def with_columns(self, /, **columns: Any) -> "Batch":
+        """A batch with these fields added or replaced, and the same metadata."""
+        added = columns_of_mapping(columns, _DEFAULT_LIMITS)
+        if added and _common_length(added) != self._length:
+            raise RecordError(
+                f"the batch has {self._length} records, but {list(columns)} have another length"
+            )
+        kept = {path: column for path, column in self._columns.items() if path[0] not in columns}
+        return self._with(kept | added)
+
+    def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
+        """The fields as tensors where they are numeric, and as lists by record where they do not stack."""
+        return convert.to_torch({name: self.get(name) for name in self.keys()}, device, float_dtype)
+
+    def to_arrow(self) -> Any:
+        """The fields as a `pyarrow.Table`, with nulls for gaps."""
+        return convert.to_arrow({name: self.get(name) for name in self.keys()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = (self._length, self._meta, self._offsets, self._ragged)
+        return _unpickle, (codec.encode(self._columns, self._length), *parts)
+
+    # What follows is for the rest of the core.
+
+    @classmethod
+    def _of(cls, columns: Columns, length: int) -> "Batch":
+        batch = cls.__new__(cls)
+        batch._columns, batch._length = columns, length
+        batch._meta, batch._offsets, batch._ragged = {}, None, _NO_PATHS
+        return batch
+
+    @classmethod
+    def _join(cls, parts: Sequence["Batch"]) -> "Batch":
+        lengths = [len(part) for part in parts]
+        filled = [part for part in parts if len(part)]
+        batch = cls._of(join_columns([p._columns for p in filled], [len(p) for p in filled]), sum(lengths))
+        for name in {name for part in filled for name in part._meta}:
+            batch._meta[name] = np.concatenate([part._metadata(name) for part in filled])
+        if any(part._offsets is not None for part in filled):
+            batch._offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in filled)]))
+        batch._ragged = frozenset().union(*(part._ragged for part in parts))
+        return batch
+
+    def _with(self, columns: Columns) -> "Batch":
+        batch = self._of(columns, self._length)
+        batch._meta, batch._offsets, batch._ragged = dict(self._meta), self._offsets, self._ragged
+        return batch
+
+    def _copy(self) -> "Batch":
+        batch = self._with({path: column.copy() for path, column in self._columns.items()})
+        batch._meta = {name: copy_of(values) for name, values in self._meta.items()}
+        return batch
+
+    def _with_objects_copied(self) -> "Batch":
+        """Enough for a batch whose stacked arrays are already its own."""
+        return self._with({path: c.copy() if c.kind == OBJECT else c for path, c in self._columns.items()})
+
+    def _take(self, rows: np.ndarray | slice) -> "Batch":
+        columns = {}
+        for path, column in self._columns.items():
+            part = Column(column.kind, column.values[rows])
+            if column.kind != OBJECT or any(item is not MISSING for item in part.values):
+                columns[path] = part
+        batch = self._of(columns, len(range(self._length)[rows] if isinstance(rows, slice) else rows))
+        for name, values in self._meta.items():
+            batch._meta[name] = values[rows] if isinstance(values, np.ndarray) else values
+        batch._ragged = self._ragged
+        return batch
+
+    def _metadata(self, name: str) -> np.ndarray:
+        dtype, absent = _METADATA[name]
+        values = self._meta.get(name, absent)
+        return values if isinstance(values, np.ndarray) else np.full(self._length, values, dtype)
+
+    def _sizes_of_groups_in(self, rows: np.ndarray) -> np.ndarray:
+        """A group that was here whole shrinks with the selection, or a buffer would wait for the rest."""
+        keys, sizes = self.groups.tolist(), self.group_sizes.tolist()
+        numbers, seen = [], Counter[Any]()
+        for key, size in zip(keys, sizes, strict=True):
+            numbers.append((key, seen[key] // max(size, 1)))  # a key is free again once its group is full
+            seen[key] += 1
+        before, after = Counter(numbers), Counter(numbers[row] for row in rows)
+        whole = [before[number] == size for number, size in zip(numbers, sizes, strict=True)]
+        return np.array([after[numbers[row]] if whole[row] else sizes[row] for row in rows], np.int64)
+
+    def _path(self, name: str) -> Path | None:
+        prefixes = {path[:end] for path in self._columns for end in range(1, len(path) + 1)}
+        return min((path for path in prefixes if ".".join(path) == name), key=len, default=None)
+
+    def _known_path(self, name: str) -> Path:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"a batch is indexed by field name; for records use select({name!r}) or records()"
+            )
+        path = self._path(name)
+        if path is None and self._length:
+            raise MissingFieldError(unknown("field", name, map(".".join, self._columns)))
+        return path or (name,)
+
+    def _below(self, path: Path) -> Columns:
+        return {other: column for other, column in self._columns.items() if other[: len(path)] == path}
+
+    def _column(self, path: Path, fill: Any) -> Any:
+        below = self._below(path)
+        if below and path not in below:
+            children = dict.fromkeys(other[len(path)] for other in below)
+            return {child: self._column((*path, child), fill) for child in children}
+        if len(below) == 1 and below[path].kind != OBJECT and path not in self._ragged:
+            return below[path].values
+        trimmed = {other[len(path) - 1 :]: column for other, column in below.items()}
+        items = [record.get(path[-1], MISSING) for record in records_of(trimmed, self._length)]
+        gaps = [index for index, item in enumerate(items) if item is MISSING]
+        if gaps and fill is MISSING:
+            raise MissingFieldError(
+                f"{len(gaps)} of {self._length} records lack the field {'.'.join(path)!r}, "
+                f"first record {gaps[0]}: use get(name, fill) or present(name)"
+            )
+        if path not in self._ragged and (array := _stacked_with_fill(items, fill)) is not None:
+            return array
+        return [fill if item is MISSING else item for item in items]
+
+    def _arrays(self, name: str) -> list[np.ndarray]:
+        column = self[name]
+        arrays = [] if isinstance(column, dict) else [np.asarray(item) for item in column]
+        if len(arrays) != self._length or not all(a.ndim and is_numeric(a.dtype) for a in arrays):
+            raise RecordError(f"field {name!r} is not a numeric array in every record")
+        return arrays
+
+
+def _common_length(columns: Columns) -> int:
+    lengths = {len(column.values) for column in columns.values()}
+    if len(lengths) > 1:
+        listed = ", ".join(f"{'.'.join(path)!r} has {len(c.values)}" for path, c in columns.items())
+        raise RecordError(f"columns differ in length: {listed}")
+    return lengths.pop() if lengths else 0
+
+
+def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(np.all(np.asarray(value).astype(dtype) == value))
+
+
+def _stacked_with_fill(items: list[Any], fill: Any) -> np.ndarray | None:
+    present = [item is not MISSING for item in items]
+    if not any(present):
+        return stacked([fill] * len(items))
+    array = stacked([item for item in items if item is not MISSING])
+    if array is None or all(present):
+        return array
+    filler = stacked([fill])
+    if filler is None or filler.shape[1:] not in ((), array.shape[1:]):
+        return None
+    exact = array.dtype.kind not in "biu" or _holds(array.dtype, fill)
+    dtype = array.dtype if exact else common_dtype({array.dtype, filler.dtype})
+    result = np.full((len(items), *array.shape[1:]), fill, dtype)
+    result[present] = array
+    return result
+
+
+def _unpickle(
+    data: bytes, length: int, meta: dict[str, Any], offsets: np.ndarray | None, ragged: frozenset[Path]
+) -> Batch:
+    batch = Batch._of(codec.decode(data)[0], length)
+    batch._meta, batch._offsets, batch._ragged = meta, offsets, ragged
+    return batch._copy()

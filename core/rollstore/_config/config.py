@@ -1,0 +1,164 @@
+"""All that `open` needs to know, from a URL, keywords or a mapping."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from rollstore._base.errors import ConfigError
+from rollstore._base.names import unknown
+from rollstore._base.secrets import redact
+from rollstore._config.files import CONFIG_SUFFIXES, load_config
+from rollstore._format import settings as _settings
+from rollstore._records.values import Limits
+
+_TYPE_OF_SUFFIX = {".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".duckdb": "duckdb"}
+_TYPE_OF_SCHEME = {"postgres": "postgresql", "rediss": "redis", "mariadb": "mysql"}
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
+_HANDLE_SETTINGS: dict[str, Any] = {
+    "storage_type": str | None,
+    "path": str | None,
+    "name": str,
+    "create": bool,
+    "options": dict[str, Any],
+    "seed": _Natural | None,
+    "hooks": tuple[Any, ...],
+    "cache_bytes": _Natural,
+    "wrap_in_ray": bool,
+    "ray_namespace": str | None,
+    "shards": _settings.Count,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class StorageConfig:
+    """The checked settings of one handle; docs/configuration.md says what each means.
+
+    The settings from `capacity` to `max_uses` are stored with the buffer. None inherits the stored value,
+    which for a new buffer is the default.
+    """
+
+    storage_type: str | None = None
+    path: str | None = None
+    name: str = "default"
+    create: bool = True
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    capacity: int | None = None
+    max_bytes: int | None = None
+    max_groups: int | None = None
+    on_full: Literal["block", "evict", "error"] | None = None
+    evict: Literal["oldest", "lowest_priority"] | None = None
+    subscriptions: Sequence[str] | None = None
+    keep_consumed: bool | None = None
+    fields: Mapping[str, str] | None = None
+    required_fields: Sequence[str] | None = None
+    lease_seconds: float | None = None
+    max_deliveries: int | None = None
+    group_timeout: float | None = None
+    min_writers: int | None = None
+    min_size: int | None = None
+    samples_per_insert: float | None = None
+    sample_tolerance: float | None = None
+    max_uses: int | None = None
+
+    seed: int | None = None
+    hooks: Sequence[Any] = ()
+    cache_bytes: int = 1 << 30
+    limits: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    wrap_in_ray: bool = False
+    ray_namespace: str | None = None
+    shards: int = 1
+
+    def __post_init__(self) -> None:
+        values = _settings.checked(stored_settings(self))
+        for name, expected in _HANDLE_SETTINGS.items():
+            value = getattr(self, name)
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            values[name] = _settings.convert(name, value, expected)
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+        limits_of(self)
+        if self.name.encode(errors="replace").decode() != self.name:
+            raise ConfigError(f"name cannot be {self.name!r}: it has a lone surrogate")
+        if self.shards > 1 and not self.wrap_in_ray:
+            raise ConfigError(f"shards={self.shards} needs wrap_in_ray=True")
+
+    def __repr__(self) -> str:
+        default = StorageConfig()
+        values = {name: getattr(self, name) for name in _NAMES}
+        shown = (f"{name}={redact(v)!r}" for name, v in values.items() if v != getattr(default, name))
+        return f"StorageConfig({', '.join(shown)})"
+
+
+_NAMES = [field.name for field in dataclasses.fields(StorageConfig)]
+Target = str | os.PathLike[str] | Mapping[str, Any] | StorageConfig
+
+
+def stored_settings(config: StorageConfig) -> dict[str, Any]:
+    """The stored settings that the config gives a value for."""
+    return {name: value for name in _settings.STORED if (value := getattr(config, name)) is not None}
+
+
+def limits_of(config: StorageConfig) -> Limits:
+    limits: Limits = _settings.convert("limits", config.limits, Limits)
+    return limits
+
+
+def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageConfig:
+    """The config that `open(target, **settings)` means, with `storage_type` and `path` filled in."""
+    if isinstance(target, os.PathLike):
+        target = os.fspath(target)
+    if isinstance(target, StorageConfig):
+        given = {name: getattr(target, name) for name in _NAMES}
+    elif isinstance(target, Mapping):
+        given = dict(target)
+    elif isinstance(target, str) and _is_config_file(target, settings):
+        given = load_config(target)
+    elif target is None or isinstance(target, str):
+        given = {"path": target}
+    else:
+        raise ConfigError(
+            f"the target must be a URL, path, mapping or StorageConfig, got {type(target).__name__}"
+        )
+    given |= settings
+    for name in given:
+        if name not in _NAMES:
+            raise ConfigError(unknown("setting", name, _NAMES))
+    config = StorageConfig(**{name: value for name, value in given.items() if value is not None})
+    storage_type = config.storage_type or _storage_type(config.path)
+    return dataclasses.replace(config, storage_type=storage_type, path=config.path or "")
+
+
+def _is_config_file(path: str, settings: Mapping[str, Any]) -> bool:
+    """A `.json` file is a JSONL buffer, unless it is one small object that names a storage."""
+    if not path.lower().endswith(".json"):
+        return path.lower().endswith(CONFIG_SUFFIXES)
+    file, content = Path(path).expanduser(), None
+    if not settings.get("storage_type") and not os.path.exists(f"{file}.rollstore"):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            content = json.loads(file.read_bytes()) if file.stat().st_size < 1 << 20 else None
+    return isinstance(content, dict) and bool(content.keys() & {"path", "storage_type"})
+
+
+def _storage_type(path: str | None) -> str:
+    if path is None:
+        return "queue"
+    scheme, separator, _ = path.partition("://")
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in (".jsonl", ".json") and scheme not in _TYPE_OF_SUFFIX.values():
+        return "jsonl"
+    if separator:
+        scheme = scheme.partition("+")[0].lower()
+        return _TYPE_OF_SCHEME.get(scheme, scheme)
+    if suffix in _TYPE_OF_SUFFIX:
+        return _TYPE_OF_SUFFIX[suffix]
+    raise ConfigError(
+        f"path {redact(path)!r} does not tell the storage: use a URL such as sqlite:///replay.db or "
+        "queue://, a file that ends in .db, .duckdb or .jsonl, or set storage_type"
+    )

@@ -1,0 +1,1 @@
+"""Hooks, and the finding of backends, strategies and formats by name."""

@@ -1,0 +1,140 @@
+"""The hooks that plugins may implement, and the calling of one handle's hooks."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pluggy
+
+from rollstore._base.errors import ConfigError, RecordError
+from rollstore._base.names import build, unknown
+from rollstore._batches.batch import Batch
+
+hookimpl = pluggy.HookimplMarker("rollstore")
+_hookspec = pluggy.HookspecMarker("rollstore")
+logger = logging.getLogger("rollstore")
+
+
+class HookSpecs:
+    """Implement any of these, with any of their arguments, on a module or an object.
+
+    The first four work in installed plugins (entry-point group `rollstore.plugins`). The last four work
+    only in the `hooks` setting, so that installing a package never changes anyone's records.
+    """
+
+    @_hookspec
+    def rollstore_backends(self) -> Mapping[str, Any]:
+        """Backend classes, or their `package.module:Class`, by `storage_type`."""
+        raise NotImplementedError
+
+    @_hookspec
+    def rollstore_strategies(self) -> Mapping[str, Any]:
+        """Strategy classes, or their `package.module:Class`, by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def rollstore_formats(self) -> Mapping[str, Any]:
+        """File formats for import and export, or their `package.module:Name`, by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def rollstore_commands(self, app: Any) -> None:
+        """Add commands to the Typer application."""
+
+    @_hookspec
+    def rollstore_before_write(self, name: str, batch: Batch) -> Batch | None:
+        """Return the batch to write in its place, or None to keep it; raise to reject the whole write.
+
+        Hooks run in the order of the setting. `select` and `with_columns` keep the metadata.
+        """
+
+    @_hookspec
+    def rollstore_after_write(self, name: str, batch: Batch) -> None:
+        """Observe stored records. An observer gets a copy, and what it raises is only logged."""
+
+    @_hookspec
+    def rollstore_after_read(self, name: str, batch: Batch) -> None:
+        """Observe what a lease, take, sample or scan gives."""
+
+    @_hookspec
+    def rollstore_after_evict(self, name: str, ids: np.ndarray) -> None:
+        """Observe the records that this handle's write evicted."""
+
+
+_HOOK_NAMES = [name for name in vars(HookSpecs) if name.startswith("rollstore_")]
+
+
+class Manager(pluggy.PluginManager):
+    def __init__(self) -> None:
+        super().__init__("rollstore")
+        self.add_hookspecs(HookSpecs)
+
+    def parse_hookimpl_opts(self, plugin: Any, name: str) -> Any:
+        # The prefix is enough: a forgotten decorator would switch a hook off in silence.
+        found = super().parse_hookimpl_opts(plugin, name)
+        if found is None and name.startswith("rollstore_") and callable(getattr(plugin, name)):
+            return {}
+        return found
+
+    def add(self, plugin: Any, label: str) -> None:
+        names = [name for name in dir(plugin) if self.parse_hookimpl_opts(plugin, name) is not None]
+        if not names:
+            raise ConfigError(f"{label} implements no hook: they are {', '.join(_HOOK_NAMES)}")
+        try:
+            self.register(plugin, label)
+            for caller in self.get_hookcallers(plugin) or []:
+                if caller.name not in _HOOK_NAMES:
+                    raise ConfigError(unknown("hook", caller.name, _HOOK_NAMES))
+        except (pluggy.PluginValidationError, ValueError) as error:
+            if self.has_plugin(label):
+                self.unregister(name=label)
+            raise ConfigError(f"{label}: {error}") from None
+
+
+class Hooks:
+    def __init__(self, specs: Iterable[Any], name: str) -> None:
+        self._name = name
+        self.manager = Manager()
+        plugins = [build(spec, "hook") for spec in specs]
+        for place, plugin in reversed(list(enumerate(plugins))):  # pluggy calls the last one first
+            self.manager.add(plugin, f"hooks[{place}] ({type(plugin).__name__})")
+        self._calls = {hook: getattr(self.manager.hook, hook).get_hookimpls()[::-1] for hook in _HOOK_NAMES}
+        self.watches_evictions = bool(self._calls["rollstore_after_evict"])
+
+    def _call(self, implementation: Any, **arguments: Any) -> Any:
+        arguments["name"] = self._name
+        return implementation.function(*(arguments[name] for name in implementation.argnames))
+
+    def before_write(self, batch: Batch) -> Batch:
+        if self._calls["rollstore_before_write"]:
+            batch = batch._copy()  # a hook that edits in place must not reach the caller's arrays
+        for implementation in self._calls["rollstore_before_write"]:
+            changed = self._call(implementation, batch=batch) if len(batch) else None
+            if changed is not None and not isinstance(changed, Batch):
+                kind = type(changed).__name__
+                raise RecordError(
+                    f"{implementation.plugin_name} returned a {kind}, not a Batch. Nothing was written."
+                )
+            batch = batch if changed is None else changed
+        return batch
+
+    def after_write(self, batch: Batch, ids: np.ndarray) -> None:
+        if self._calls["rollstore_after_write"] and len(ids) == len(batch):
+            stored = batch._with(batch._columns)
+            stored._meta["ids"] = ids
+            self._observe("rollstore_after_write", stored)
+
+    def after_read(self, batch: Batch) -> None:
+        self._observe("rollstore_after_read", batch)
+
+    def after_evict(self, ids: np.ndarray) -> None:
+        self._observe("rollstore_after_evict", ids)
+
+    def _observe(self, hook: str, subject: Batch | np.ndarray) -> None:
+        for implementation in self._calls[hook] if len(subject) else ():
+            copy = subject._copy() if isinstance(subject, Batch) else subject.copy()
+            try:
+                self._call(implementation, batch=copy, ids=copy)
+            except Exception:
+                logger.exception("%s failed in %s", implementation.plugin_name, hook)

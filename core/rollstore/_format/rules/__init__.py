@@ -1,0 +1,1 @@
+"""What each entry of the log does to the state."""

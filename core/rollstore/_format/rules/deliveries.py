@@ -1,0 +1,191 @@
+"""The rules for reads: leases, acknowledgements, shared samples and records that are set aside."""
+
+import numpy as np
+
+from rollstore._format import entries
+from rollstore._format.rules import writes
+from rollstore._format.state.groups import NO_GROUP
+from rollstore._format.state.records import ASIDE, DELAYED, DONE, LEASED, READY, Subscription
+from rollstore._format.state.selections import SELECTIONS, for_lease, older_than
+from rollstore._format.state.state import EntryId, Held, Outcome, Refusal, State
+from rollstore._tables.indexes import PRESENCE, USES
+from rollstore._tables.table import GONE, as_run, count_of, listed
+
+
+def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
+    records = state.records
+    subscription = records.subscriptions.get(entry.subscription)
+    if subscription is None:
+        return Refusal.VOID
+    if entry.min_version is not None:
+        _drop_stale(state, subscription, entry.min_version)
+    selection = SELECTIONS[entry.unit](records, for_lease(records, subscription))
+    if entry.candidates is None:
+        anchors = selection.oldest(entry.most)
+    else:
+        anchors = records.table.find_living(entry.candidates)
+        anchors = anchors[selection.eligible(anchors)][: entry.most]
+    if len(anchors) < max(entry.least, 1):
+        return Refusal.VOID
+    rows, unit_sizes = selection.members(anchors)
+    held = Held(subscription.name, records.table.ids_of(rows), unit_sizes)
+    state.handles[entry_id.handle].leases[entry_id.number] = held
+    run = as_run(rows)
+    records.mark(subscription, run, READY, LEASED)
+    records.use(run)
+    state.totals.leased += len(rows)
+    state.leases_single_records |= entry.unit == "records"
+    return len(anchors)
+
+
+def stale_rows(state: State, subscription: Subscription, min_version: int) -> np.ndarray:
+    ready = for_lease(state.records, subscription)
+    return older_than(state.records, min_version, ("stale", ready.key), ready.depends_on, ready.wanted)
+
+
+def _drop_stale(state: State, subscription: Subscription, min_version: int) -> None:
+    records = state.records
+    rows = stale_rows(state, subscription, min_version)
+    if not len(rows):
+        return
+    for number in records.groups.numbers_in(rows):
+        group = records.groups.by_number[number]
+        if group.missing and subscription.name not in group.stale_for:
+            group.stale_for.append(subscription.name)
+    rows = subscription.having(records.groups.with_mates(rows), READY)
+    records.mark(subscription, rows, READY, DONE)
+    state.totals.stale += len(rows)
+    state.settle(rows)
+
+
+def ack(state: State, entry_id: EntryId, entry: entries.Ack) -> Outcome:
+    records, handle = state.records, state.handles[entry_id.handle]
+    if not all(number in handle.leases for number in entry.leases):
+        return 0 if entry.leases == handle.acknowledged else Refusal.VOID
+    handle.acknowledged = entry.leases
+    for number in entry.leases:
+        held = handle.leases.pop(number)
+        found = records.table.find_run(held.ids)
+        state.totals.acknowledged += count_of(found)
+        if len(records.subscriptions) == 1 and not state.settings.keep_consumed:
+            records.remove(found, all_leased=True)
+            continue
+        rows = listed(found)
+        records.mark(records.subscriptions[held.subscription], rows, LEASED, DONE)
+        state.settle(rows)
+        if state.settings.max_uses and state.settings.keep_consumed:
+            _remove_spent(state, rows[~records.with_status(rows, READY, DELAYED, ASIDE)])
+    return 0
+
+
+def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outcome:
+    records = state.records
+    held = state.handles[entry_id.handle].leases.pop(entry.lease, None)
+    if held is None:
+        return Refusal.VOID
+    subscription = records.subscriptions[held.subscription]
+    rows = records.table.find_living(held.ids)
+    if entry.reason == "unseen":
+        records.use(rows, -1)
+        state.totals.leased -= len(rows)
+    elif entry.reason == "failed":
+        rows = _fail(state, subscription, rows)
+    records.mark(subscription, rows, LEASED, DELAYED if entry.delay else READY)
+    if entry.delay:
+        state.delays[state.position] = Held(held.subscription, records.table.ids[rows], None, entry.delay)
+        state.observer.timer_started("delay", state.position)
+    return 0
+
+
+def _fail(state: State, subscription: Subscription, rows: np.ndarray) -> np.ndarray:
+    """Count a failed delivery, and return the rows that may be tried again."""
+    subscription.failures.array()[rows] += 1
+    state.totals.failed += len(rows)
+    hopeless = subscription.failures[rows] >= (state.settings.max_deliveries or np.inf)
+    state.records.mark(subscription, rows[hopeless], LEASED, ASIDE)
+    state.settle(rows[hopeless])
+    return rows[~hopeless]
+
+
+def end_delay(state: State, entry_id: EntryId, entry: entries.EndDelay) -> Outcome:
+    held = state.delays.pop(entry.delay, None)
+    if held is None:
+        return Refusal.VOID
+    subscription = state.records.subscriptions[held.subscription]
+    rows = subscription.having(state.records.table.find_living(held.ids), DELAYED)
+    state.records.mark(subscription, rows, DELAYED, READY)
+    return 0
+
+
+def use(state: State, entry_id: EntryId, entry: entries.Use) -> Outcome:
+    records, max_uses = state.records, state.settings.max_uses
+    rows, times = np.unique(records.table.find(entry.ids), return_counts=True)
+    if GONE in rows or not state.ratio_allows_sample():
+        return Refusal.VOID
+    if max_uses and (records.uses[rows] + times > max_uses).any():
+        return Refusal.VOID
+    records.uses.array()[rows] += times.astype(np.int32)
+    records.indexes.touch(rows, USES)
+    state.totals.sampled += entry.units
+    if max_uses:
+        _remove_spent(state, rows)
+    return 0
+
+
+def _remove_spent(state: State, rows: np.ndarray) -> None:
+    records = state.records
+    spent = records.uses[rows] >= (state.settings.max_uses or np.inf)
+    records.remove(rows[spent & ~records.with_status(rows, LEASED)])
+
+
+def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Outcome:
+    rows, priorities = state.records.table.find(entry.ids), entry.priorities
+    stored = rows != GONE
+    if np.count_nonzero(stored) < len(rows):
+        rows, priorities = rows[stored], priorities[stored]
+    state.records.prioritize(rows, priorities)
+    return 0
+
+
+def delete(state: State, entry_id: EntryId, entry: entries.Delete) -> Outcome:
+    rows = np.unique(state.records.table.find_living(entry.ids))
+    state.records.remove(rows)
+    return len(rows)
+
+
+def time_out_groups(state: State, entry_id: EntryId, entry: entries.TimeOutGroups) -> Outcome:
+    records = state.records
+    for number in filter(records.groups.is_open, entry.groups):
+        rows = records.table.find(records.groups.by_number[number].ids)
+        records.groups.close(number)
+        records.set_aside(rows)
+        state.settle(rows)
+    return 0
+
+
+def requeue(state: State, entry_id: EntryId, entry: entries.Requeue) -> Outcome:
+    records = state.records
+    rows = np.unique(records.table.find_living(entry.ids))
+    rows = rows[records.with_status(rows, ASIDE)]
+    for subscription in records.subscriptions.values():
+        back = subscription.having(rows, ASIDE)
+        subscription.failures[back] = 0
+        records.mark(subscription, back, ASIDE, READY)
+    state.settle(rows)
+    _reopen_groups(state, rows)
+    return len(rows)
+
+
+def _reopen_groups(state: State, rows: np.ndarray) -> None:
+    """Members of groups that timed out wait for the rest again, together with any that came late."""
+    groups = state.records.groups
+    for number in groups.numbers_in(rows):
+        group = groups.by_number[number]
+        if not group.missing or groups.is_open(number):
+            continue
+        members = rows[groups.number[rows] == number]
+        groups.count(members, -1)
+        groups.leave(members)
+        groups.number[members] = NO_GROUP
+        writes.join_groups(state, members, [group.key] * len(members), [group.size] * len(members))
+        state.records.indexes.touch(members, PRESENCE)

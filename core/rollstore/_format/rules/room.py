@@ -1,0 +1,129 @@
+"""Decides whether a write fits, and which records leave to make it fit."""
+
+import msgspec
+import numpy as np
+
+from rollstore._format.settings import Settings
+from rollstore._format.state.records import ACTIVE, Records
+from rollstore._format.state.selections import GroupSelection, for_eviction
+from rollstore._format.state.state import State
+from rollstore._tables.indexes import PRIORITY
+from rollstore._tables.table import NO_ROWS, Rows, count_of
+from rollstore._tables.trees import MaxTree
+
+
+class Load(msgspec.Struct):
+    records: int
+    bytes: int
+    groups: int
+
+
+def excess(settings: Settings, load: Load) -> Load | None:
+    """How far a load is over each bound; None if it is within all."""
+    records = load.records - settings.capacity if settings.capacity else 0
+    size = load.bytes - settings.max_bytes if settings.max_bytes else 0
+    groups = load.groups - settings.max_groups if settings.max_groups else 0
+    return Load(records, size, groups) if records > 0 or size > 0 or groups > 0 else None
+
+
+def make_room(state: State, load: Load, writer: int) -> bool:
+    """Free enough for `load` and return True, or else change nothing."""
+    records, settings = state.records, state.settings
+    held = Load(records.count + load.records, records.bytes + load.bytes, records.group_count + load.groups)
+    needed = excess(settings, held)
+    if needed is None:
+        return True
+    if _evicts_from_the_front(state):
+        first = records.table.first
+        _evict(state, slice(first, first + needed.records), writer)
+        return True
+    consumed, still_needed = _victims(records, "consumed", needed) if records.consumed else (NO_ROWS, needed)
+    unread = NO_ROWS
+    if still_needed and settings.on_full == "evict":
+        unread, still_needed = _victims(records, settings.evict, still_needed)
+    if still_needed:
+        return False
+    for group in records.groups.of(unread) if records.groups.open else ():
+        if group is not None and group.missing:
+            group.evicted = True
+    still_consumed = records.place[unread] != ACTIVE
+    records.remove(np.concatenate([consumed, unread[still_consumed]]))
+    _evict(state, unread[~still_consumed], writer)
+    return True
+
+
+def _evicts_from_the_front(state: State) -> bool:
+    """The usual replay buffer, whose victims are simply the first rows."""
+    records, settings = state.records, state.settings
+    return (
+        settings.on_full == "evict"
+        and settings.evict == "oldest"
+        and not (settings.max_bytes or settings.max_groups or records.consumed or records.groups.in_use)
+        and records.in_a_run
+        and not records.any_leased
+    )
+
+
+def _evict(state: State, rows: Rows, writer: int) -> None:
+    state.observer.evicting(writer, rows)
+    state.totals.evicted += count_of(rows)
+    state.records.remove(rows)
+
+
+def evict_late_members(state: State, numbers: list[int], writer: int) -> None:
+    groups = [state.records.groups.by_number[number] for number in numbers]
+    if ids := [group.ids for group in groups if group.evicted]:
+        _evict(state, state.records.table.find(np.concatenate(ids)), writer)
+
+
+def _victims(records: Records, order: str, needed: Load) -> tuple[np.ndarray, Load | None]:
+    """The first whole groups in this order that free what is needed, or all and what is then still needed."""
+    selection = GroupSelection(records, for_eviction(records, order == "consumed"), incomplete_too=True)
+
+    def lowness(anchors: np.ndarray) -> np.ndarray:
+        return -selection.combine(records.priority, anchors, np.maximum)
+
+    most = max(needed.records, needed.groups, 8)
+    while True:
+        if order == "lowest_priority":
+            anchors = selection.tree(MaxTree, "lowest", PRIORITY, lowness).best(most)
+        else:
+            anchors = selection.oldest(most)
+        rows, owners = selection.all_members(anchors)
+        visible = records.visible(rows)
+        rows, owners = rows[visible], owners[visible]
+        freed = np.zeros((3, len(anchors) + 1))
+        freed[0, 1:] = np.bincount(owners, minlength=len(anchors))
+        freed[1, 1:] = np.bincount(owners, records.size[rows], minlength=len(anchors))
+        freed[2, 1:] = 1
+        left = np.array([[needed.records], [needed.bytes], [needed.groups]]) - freed.cumsum(axis=1)
+        enough = (left <= 0).all(axis=0)
+        if enough[-1]:
+            return rows[owners < enough.argmax()], None
+        if len(anchors) < most:
+            return rows, Load(*map(int, left[:, -1]))
+        most *= 4
+
+
+def guaranteed_capacity(state: State) -> int:
+    """How many records without groups would be stored at once, the same in one write as in several."""
+    records, settings = state.records, state.settings
+    if state.parked or state.stream.status == "ended" or settings.required_fields:
+        return 0
+    if settings.max_bytes or settings.max_groups or settings.samples_per_insert:
+        return 0
+    if settings.capacity is None:
+        return 2**62
+    return settings.capacity if _evicts_from_the_front(state) else settings.capacity - records.count
+
+
+def jammed_by_groups(state: State, load: Load) -> bool:
+    """Whether incomplete groups alone leave no room for `load`, with nothing set up to clear them."""
+    records = state.records
+    if state.settings.group_timeout or state.leases_single_records or not records.groups.open:
+        return False
+    groups = [records.groups.by_number[number] for number in records.groups.open.values()]
+    rows = records.table.find(np.concatenate([group.ids for group in groups]))
+    started = sum(group.counted > 0 for group in groups)
+    stuck = Load(len(rows) + load.records, records.size.total(rows) + load.bytes, started + load.groups)
+    return excess(state.settings, stuck) is not None

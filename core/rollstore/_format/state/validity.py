@@ -1,0 +1,58 @@
+"""What the rules take for granted about a state. A checksum shows only that the bytes are as written."""
+
+import msgspec
+import numpy as np
+
+from rollstore._format.entries import MOST_IDS, check_write, is_int64, require
+from rollstore._format.state.groups import NO_GROUP
+from rollstore._format.state.records import ASIDE, CONSUMED, DELAYED, LEASED, READY, SHELVED
+from rollstore._format.state.state import State
+
+
+def check_state(state: State) -> None:
+    """Raises ValueError. It takes time in proportion to the state, as loading does."""
+    records = state.records
+    rows = records.table.living()
+    ids, places = records.table.ids[rows], records.place[rows]
+    counters = [state.next_id, state.position, state.revision, *msgspec.structs.astuple(state.totals)]
+    counters += [count for subscription in records.subscriptions.values() for count in subscription.counts]
+    require(all(abs(counter) < MOST_IDS for counter in counters) and state.revision > 0, "counters")
+    require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")
+    require(np.isfinite(records.priority[rows]).all(), "priorities")
+    counted = rows[places != SHELVED]
+    found = (len(counted), records.size.total(counted), int(np.count_nonzero(places == CONSUMED)))
+    require((records.count, records.bytes, records.consumed) == found, "counts")
+    require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
+    _check_deliveries(state, rows)
+    _check_groups(state, rows)
+    for entry_id, entry in state.parked.items():
+        require(entry_id.handle in state.handles, "parked writes")
+        check_write(entry)
+
+
+def _check_deliveries(state: State, rows: np.ndarray) -> None:
+    records = state.records
+    leases = [held for handle in state.handles.values() for held in handle.leases.values()]
+    for held in [*leases, *state.delays.values()]:
+        require(held.subscription in records.subscriptions and is_int64(held.ids), "leases")
+    for name, subscription in records.subscriptions.items():
+        statuses = subscription.status[rows]
+        counts = np.bincount(statuses, minlength=len(subscription.counts))
+        require(len(counts) == len(subscription.counts) == ASIDE + 1, "statuses")
+        require(all(counts[s] == subscription.counts[s] for s in (READY, LEASED, DELAYED, ASIDE)), "statuses")
+        held_ids = np.concatenate([rows[:0], *(held.ids for held in leases if held.subscription == name)])
+        require(
+            np.array_equal(np.sort(records.table.find_living(held_ids)), rows[statuses == LEASED]), "leases"
+        )
+
+
+def _check_groups(state: State, rows: np.ndarray) -> None:
+    table, groups = state.records.table, state.records.groups
+    every = groups.by_number.values()
+    require(all(is_int64(group.ids) and 0 <= group.missing <= group.size for group in every), "groups")
+    require(max(groups.by_number, default=-1) < groups.next_number < MOST_IDS, "groups")
+    require(all(groups.by_number[number].missing for number in groups.open.values()), "groups")
+    members = table.find(np.concatenate([rows[:0], *(group.ids for group in every)]))
+    numbers = np.repeat(np.array(list(groups.by_number), np.int64), [len(group.ids) for group in every] or 0)
+    require(np.array_equal(np.sort(members), rows[groups.number[rows] != NO_GROUP]), "groups")
+    require(np.array_equal(groups.number[members], numbers), "groups")

@@ -1,0 +1,1 @@
+"""Finds damage in a stored buffer, and saves what is intact."""

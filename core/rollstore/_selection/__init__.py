@@ -1,0 +1,1 @@
+"""What a read asks for, whether it can be served, and how its records are picked."""

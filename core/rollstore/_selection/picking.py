@@ -1,0 +1,75 @@
+"""What strategies pick from, and the ways of drawing that they share."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import ClassVar
+
+import msgspec
+import numpy as np
+
+from rollstore._format.state.selections import Selection
+from rollstore._tables.table import TableColumn
+from rollstore._tables.trees import SumTree
+
+Allowance = Callable[[np.ndarray], np.ndarray]
+
+
+def random_ranks(rng: np.random.Generator, n: int, count: int) -> np.ndarray:
+    return (rng.random(n) * count).astype(np.int64)  # twice as fast as rng.integers
+
+
+class Picks(msgspec.Struct):
+    anchors: np.ndarray
+    probabilities: np.ndarray | float | None = None
+    weights: np.ndarray | None = None
+
+
+class Source(msgspec.Struct):
+    selection: Selection
+    available: int
+    rng: np.random.Generator
+    own_uses: TableColumn
+    owner: Hashable
+    distinct: bool
+    allowance: Allowance | None = None
+    """How often each anchor may still be drawn, where `max_uses` limits that."""
+
+    def priorities(self, anchors: np.ndarray) -> np.ndarray:
+        return self.selection.combine(self.selection.records.priority, anchors, np.maximum)
+
+    def uses(self, anchors: np.ndarray) -> np.ndarray:
+        shared = self.selection.combine(self.selection.records.uses, anchors, np.maximum)
+        return shared.astype(np.int64) + self.selection.combine(self.own_uses, anchors, np.maximum)  # type: ignore[no-any-return]
+
+    def draw(self, tree: SumTree, n: int) -> np.ndarray:
+        """Leaves in proportion to their mass; fewer than `n` only if they are used up."""
+        if not self.distinct and self.allowance is None:
+            return tree.locate(self.rng.random(n) * tree.total)
+        picked: list[int] = []
+        times = Counter[int]()
+        spent: dict[int, float] = {}
+        try:
+            while len(picked) < n and tree.total > 0:
+                rows = tree.locate(self.rng.random(n - len(picked)) * tree.total)
+                allowed = [1] * len(rows) if self.allowance is None else self.allowance(rows).tolist()
+                for row, most in zip(rows.tolist(), allowed, strict=True):
+                    if times[row] < most:
+                        times[row] += 1
+                        picked.append(row)
+                    if times[row] >= most:
+                        spent.setdefault(row, tree.leaves[row])
+                tree.update(np.array(list(spent), np.int64), np.zeros(len(spent)))
+        finally:
+            tree.update(np.array(list(spent), np.int64), np.array(list(spent.values())))
+        return np.array(picked, np.int64)
+
+
+class BuiltInStrategy(ABC):
+    """Picks through an index, where a user's strategy is shown every candidate."""
+
+    _random: ClassVar[bool] = False
+
+    @abstractmethod
+    def _pick(self, source: Source, n: int) -> Picks:
+        """Unless it draws with replacement, `n` is at most `source.available`."""

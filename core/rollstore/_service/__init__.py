@@ -1,0 +1,1 @@
+"""One process serves a buffer to many handles. It knows no transport."""

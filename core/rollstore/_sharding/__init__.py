@@ -1,0 +1,1 @@
+"""One buffer over several served shards."""

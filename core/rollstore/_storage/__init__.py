@@ -1,0 +1,1 @@
+"""What a backend must do, and the calling of one."""

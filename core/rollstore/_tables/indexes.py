@@ -1,0 +1,89 @@
+"""Keeps a score for each row in a tree, so that no read has to pass over all records.
+
+A change only notes its rows. The next read that needs the tree scores them again.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import msgspec
+import numpy as np
+
+from rollstore._tables.table import Rows, Table, count_of, listed
+from rollstore._tables.trees import Tree
+
+# What changed about a row.
+PRESENCE, STATUS, PRIORITY, USES = 1, 2, 4, 8
+
+_MAX_INDEXES = 32
+_REBUILD_BLOCK = 1 << 16
+T = TypeVar("T", bound=Tree)
+
+
+class Scoring(msgspec.Struct):
+    key: Hashable
+    depends_on: int
+    score: Callable[[np.ndarray], np.ndarray]
+    affected: Callable[[np.ndarray, int], np.ndarray] = lambda rows, change: rows
+    """The rows whose score may follow from a change to these."""
+
+
+class Index(Generic[T]):
+    def __init__(self, table: Table, tree: T, scoring: Scoring) -> None:
+        self.tree = tree
+        self.generation = table.generation
+        self.depends_on = scoring.depends_on
+        self.touched: list[Rows] = []
+        self.changes = 0
+        self.patience = table.count + 1024  # with more touched rows than this, a rebuild is cheaper
+        for start in range(table.first, table.end, _REBUILD_BLOCK):
+            stop = min(start + _REBUILD_BLOCK, table.end)
+            tree.leaves[start:stop] = scoring.score(np.arange(start, stop))
+        tree.rebuild()
+
+    def refresh(self, table: Table, scoring: Scoring) -> None:
+        touched = [listed(rows) for rows in self.touched]
+        rows = scoring.affected(touched[0] if len(touched) == 1 else np.concatenate(touched), self.changes)
+        self.tree.update(rows, scoring.score(rows))
+        self.touched, self.changes, self.patience = [], 0, table.count + 1024
+
+
+class Indexes:
+    """The indexes that were used last. They are a cache: results never depend on what is in it."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._by_key: dict[Hashable, Index[Tree]] = {}
+        self.version_floors: dict[Hashable, int] = {}
+
+    def tree(self, kind: type[T], scoring: Scoring) -> T:
+        index = self._by_key.pop(scoring.key, None)  # stays out if scoring raises
+        if index is None or index.generation != self._table.generation:
+            index = Index(self._table, kind(len(self._table.alive)), scoring)
+        elif index.touched:
+            index.refresh(self._table, scoring)
+        self._by_key[scoring.key] = index
+        if len(self._by_key) > _MAX_INDEXES:
+            self.forget(next(iter(self._by_key)))
+        return index.tree  # type: ignore[return-value]
+
+    def touch(self, rows: Rows, change: int) -> None:
+        for key, index in list(self._by_key.items()) if self._by_key else ():
+            if index.depends_on & change:
+                self.touch_one(key, rows, change)
+
+    def touch_one(self, key: Hashable, rows: Rows, change: int) -> None:
+        if index := self._by_key.get(key):
+            index.touched.append(rows)
+            index.changes |= change
+            index.patience -= count_of(rows) + 8
+            if index.patience < 0:
+                self.forget(key)
+
+    def forget(self, key: Hashable) -> None:
+        self._by_key.pop(key, None)
+        self.version_floors.pop(key, None)
+
+    def clear(self) -> None:
+        self._by_key.clear()
+        self.version_floors.clear()

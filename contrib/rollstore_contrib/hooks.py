@@ -42,7 +42,7 @@ class RewardThreshold:
                 )
         rewards = _rewards(self, batch, self._field, np.arange(len(batch)))
         # Compared in each reward's own precision, or float32(0.7) would fall short of 0.7.
-        return batch.select([bool(reward >= self._minimum) for reward in rewards])
+        return batch.select([bool(reward >= _in_precision_of(reward, self._minimum)) for reward in rewards])
 
 
 class DropEqualRewardGroups:
@@ -107,3 +107,8 @@ def _number(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or math.isnan(value):
         raise ConfigError(f"{name} must be a number, got {value!r}")
     return float(value)
+
+
+def _in_precision_of(reward: Any, minimum: float) -> Any:
+    """NumPy 2 rounds like this on its own, and NumPy 1 does not."""
+    return type(reward)(minimum) if isinstance(reward, np.floating) else minimum

@@ -8,7 +8,7 @@ from rollstore._base.names import require
 from rollstore._base.secrets import redact
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import HookSpecs, hookimpl
-from rollstore._ray import join_ray
+from rollstore._ray.joining import join_ray
 
 __all__ = [
     "HookSpecs",

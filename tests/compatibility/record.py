@@ -9,11 +9,11 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from rollstore._format.envelope import FORMAT_VERSION
+from rollstore._format.envelope import NEWEST_FORMAT
 from tests.compatibility import history, stores
 from tests.support import servers
 
-FOLDER = Path(__file__).parent / f"format-{FORMAT_VERSION}"
+FOLDER = Path(__file__).parent / f"format-{NEWEST_FORMAT}"
 SERVERS = {
     "postgresql": servers.PostgreSQLServer,
     "mysql": servers.MariaDBServer,

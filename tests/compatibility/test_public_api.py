@@ -16,6 +16,7 @@ import typer.main
 from rollstore._cli import build_app
 
 ROOT = Path(__file__).resolve().parents[2]
+NOT_PARAMETERS = ("self", "_ray_trace_ctx")  # `ray.remote` adds the second to a class's methods
 NEED_TORCH = (
     "rollstore_contrib.trainers.torch",
     "rollstore_contrib.trainers.rllib",
@@ -37,7 +38,9 @@ def public_modules():
 
 def signature(function):
     found = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    parameters = [
+        p.replace(annotation=p.empty) for p in found.parameters.values() if p.name not in NOT_PARAMETERS
+    ]
     text = str(found.replace(parameters=parameters, return_annotation=found.empty))
     return re.sub(r"<function (\S+) at \w+>", r"\1", text)
 

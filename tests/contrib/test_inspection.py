@@ -172,7 +172,7 @@ def test_a_histogram_counts_each_value_in_its_bin_however_the_range_grows(scales
     for part in parts:
         distribution.add(part)
     edges, counts, width = distribution.histogram(48)
-    expected = Counter(np.floor(np.concatenate(parts) / width) * width)
+    expected = Counter(np.concatenate(parts) // width * width)
     assert dict(zip(edges, counts, strict=True)) == expected
     assert len(edges) <= 50
     assert "nan" not in _plots.histogram("values", distribution)

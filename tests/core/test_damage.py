@@ -52,7 +52,7 @@ def log_entries(path, kind):
 
 
 def key_of(header):
-    return entries.chunk_key(header.handle, header.number, 0)
+    return entries.chunk_key(header.handle, header.sequence, 0)
 
 
 def damage_entry(path, position):

@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rollstore
-from rollstore import Chunk, strategies
+from rollstore import Chunk
+from rollstore._engine import reading, stage
 from rollstore._format.rules import deliveries, handles, room, writes
+from rollstore._selection import pickers
 from rollstore._tables import table, trees
 from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
@@ -106,18 +109,30 @@ def test_the_engine_matches_the_model_with_tiny_tables_and_deep_trees(monkeypatc
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (strategies.Lifo, "_pick", strategies.Fifo._pick),
-        (strategies.Prioritized, "_mass", lambda self, priorities: priorities + self.eps),
+        (pickers.NewestFirst, "pick", lambda self, source, n: pickers.OldestFirst().pick(source, n)),
+        (pickers.ByMass, "mass", lambda self, priorities: priorities + self.eps),
         (deliveries, "_fail", lambda state, subscription, rows: rows),
         (room, "_evict", lambda state, rows, writer: None),
         (writes, "admit_parked", lambda state: None),
         (handles, "_let_go", lambda *arguments: None),
+        (reading, "random_ranks", lambda rng, n, count: np.full(n, -1)),
+        (stage._Stage, "add_record", lambda self, record, index: True),
     ],
-    ids=["lifo", "alpha", "failures", "eviction", "waiting writes", "dead handles"],
+    ids=[
+        "lifo",
+        "alpha",
+        "failures",
+        "eviction",
+        "waiting writes",
+        "dead handles",
+        "plain sample",
+        "staged write",
+    ],
 )
 def test_the_model_notices_a_fault_in_the_engine(monkeypatch, tmp_path, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
-    reports = (check(f"sqlite:///{tmp_path}/a.db", seed=seed, only=[m]) for seed in range(9) for m in MODELS)
+    target = "queue://" if owner in (reading, stage._Stage) else f"sqlite:///{tmp_path}/a.db"
+    reports = (check(target, seed=seed, only=[m]) for seed in range(9) for m in MODELS)
     assert any("after these calls" in str(report) for report in reports)
 
 

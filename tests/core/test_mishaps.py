@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rollstore
-from rollstore._engine import snapshots
-from rollstore._payloads import memory as pools
+from rollstore._engine import uploading
+from rollstore._payloads import pools
 from rollstore.units import Episodes, Groups, NStep, Slices
 from tests.support.helpers import eventually, in_thread, numbered, numbers, step, until_waiting
 
@@ -142,7 +142,7 @@ def test_buffer_in_memory_that_was_torn_says_so(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("rival", ["restore", "open"])
 def test_restore_that_loses_a_race_says_so_and_harms_nothing(tmp_path, monkeypatch, rival):
-    source, target, checkpoint_of = rollstore.open(), tmp_path / "new.db", snapshots.checkpoint_of
+    source, target, checkpoint_of = rollstore.open(), tmp_path / "new.db", uploading.checkpoint_of
     source.write(numbered(0, 1))
     source.snapshot(tmp_path / "saved")
 
@@ -153,7 +153,7 @@ def test_restore_that_loses_a_race_says_so_and_harms_nothing(tmp_path, monkeypat
         ).close()
         return checkpoint_of(*arguments, **keywords)
 
-    monkeypatch.setattr(snapshots, "checkpoint_of", overtaken)
+    monkeypatch.setattr(uploading, "checkpoint_of", overtaken)
     with pytest.raises(rollstore.ConfigError, match="already exists"):
         rollstore.restore(tmp_path / "saved", target)
     with rollstore.open(target) as buffer:

@@ -57,7 +57,7 @@ def test_restore_keeps_acknowledgements_and_makes_leased_records_unread(open_buf
 
 
 def test_writers_go_on_during_a_snapshot_and_it_shows_one_moment(open_buffer, tmp_path, monkeypatch):
-    buffer, write_frame, turns = open_buffer(capacity=30, on_full="evict"), snapshots._write_frame, [0]
+    buffer, write_frame, turns = open_buffer(capacity=30, on_full="evict"), snapshots.write_records, [0]
     buffer.write(numbered(*range(30)))
 
     def write_meanwhile(*arguments):
@@ -67,7 +67,7 @@ def test_writers_go_on_during_a_snapshot_and_it_shows_one_moment(open_buffer, tm
         write_frame(*arguments)
 
     monkeypatch.setattr(snapshots, "_PART_RECORDS", 5)
-    monkeypatch.setattr(snapshots, "_write_frame", write_meanwhile)
+    monkeypatch.setattr(snapshots, "write_records", write_meanwhile)
     buffer.snapshot(tmp_path / "saved")
     assert numbers(next(rollstore.restore(tmp_path / "saved").scan(99))) == list(range(36, 66))
 

@@ -5,7 +5,8 @@ import pytest
 
 import rollstore
 from rollstore import Batch, ConfigError
-from rollstore._tables.trees import MassTree
+from rollstore._selection.mass_tree import MassTree
+from rollstore._tables import indexes
 from rollstore.strategies import HighestPriority, LeastUsed, Prioritized, Uniform
 from rollstore.units import Groups, NStep
 from tests.support.helpers import numbered, numbers, step
@@ -262,3 +263,23 @@ def test_own_strategy_with_bad_picks_takes_nothing(picks):
 def test_bad_strategy_or_unit_is_explained(arguments, message):
     with pytest.raises(ConfigError, match=message):
         rollstore.open().take(1, **arguments)
+
+
+def test_many_subscriptions_keep_their_indexes_and_the_cache_is_bounded_by_bytes(monkeypatch):
+    names, built, build = [f"s{number}" for number in range(40)], [], indexes.Index.__init__
+    monkeypatch.setattr(indexes.Index, "__init__", lambda *given: built.append(1) or build(*given))
+    buffer = rollstore.open(subscriptions=names)
+    buffer.write(rollstore.Batch({"n": np.arange(9000)}), priority=np.arange(9000))
+
+    def builds_in_a_round(expected):
+        built.clear()
+        for name in names:
+            assert buffer.lease(1, strategy="highest_priority", subscription=name).batch.ids == [expected]
+        return len(built)
+
+    assert (builds_in_a_round(8999), builds_in_a_round(8998)) == (40, 0)
+    cache = buffer._handle.engine.replica.state.records.indexes
+    monkeypatch.setattr(indexes, "_MOST_BYTES", 36 * next(iter(cache._by_key.values())).tree.nbytes)
+    cache.clear()
+    builds_in_a_round(8997)
+    assert len(cache._by_key) == 37 and 0 < builds_in_a_round(8996) < 20

@@ -3,7 +3,9 @@
 import os
 import sys
 
-_WATCHED = ("rollstore_backends", os.path.join("rollstore", "_ray"))
+from rollstore._engine.commands import Compact
+
+_WATCHED = ("rollstore_backends", *(os.path.join("rollstore", name) for name in ("_ray", "_service")))
 
 
 class Tripwire:
@@ -32,7 +34,7 @@ class Tripwire:
 def die_while_compacting(actor, fraction):
     """To run inside the Ray actor."""
     wire = Tripwire(fraction, lambda: os.kill(os.getpid(), 9))
-    engine = next(iter(actor._guests.values())).engine
+    engine = next(iter(actor.server.sessions.values())).engine
     while True:
         with wire:
-            engine.compact()
+            engine.execute(Compact())

@@ -115,7 +115,7 @@ class Drainer(Reader):
             self.call("verify", self._verify, None, list)
 
     def _verify(self):
-        with repair._reader(make_config(self.settings, {"create": False})) as reader:
+        with repair._inspector(make_config(self.settings, {"create": False})) as reader:
             return verification.verify(reader).problems
 
 

@@ -96,9 +96,10 @@ def ray_cluster(nodes=1, *, num_cpus=2, object_store_memory=200 * 2**20, namespa
         started = LoopbackCluster(
             cluster, home, {"num_cpus": num_cpus, "object_store_memory": object_store_memory}
         )
-        for _ in range(nodes):
-            started.add_node()
+        started.add_node()
         stack.enter_context(_environment(RAY_ADDRESS=started.address))
         stack.callback(ray.shutdown)
         ray.init(address=started.address, namespace=namespace, logging_level="warning")
+        for _ in range(nodes - 1):  # only now, or Ray 2.48 may attach this process to one of them
+            started.add_node()
         yield started

@@ -33,6 +33,7 @@ class JsonlBackend(Backend):
 
     durable = True
     sharing: Literal["process", "host"] = "host"
+    frees_records = False  # their lines stay in the file
 
     def __init__(
         self,

@@ -42,6 +42,6 @@ class Distribution:
         return math.ldexp(1, math.frexp(max(self.high / bins - self.low / bins, math.ulp(self.high)))[1])
 
     def _merged(self, width: float) -> tuple[np.ndarray, np.ndarray]:
-        edges = np.floor(self._edges / width) * width if width else self._edges
+        edges = self._edges // width * width if width else self._edges
         distinct, places = np.unique(edges, return_inverse=True)
         return distinct, np.bincount(places, self._counts)

@@ -150,6 +150,6 @@ def _shown(batch: Batch) -> Iterator[Shown]:
 
 
 def _text(value: Any, most: int = _MAX_CHARACTERS) -> str:
-    with np.printoptions(precision=5, threshold=100, linewidth=110, legacy="1.25"):
+    with np.printoptions(precision=5, threshold=100, linewidth=110, legacy="1.21"):
         text = str(value)
     return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"

@@ -66,7 +66,7 @@ def _field(batch: Batch, name: str) -> Any:
 
 
 def _texts(values: Iterable[Any]) -> Any:
-    with np.printoptions(threshold=1 << 62, linewidth=1 << 62, legacy="1.25"):
+    with np.printoptions(threshold=1 << 62, linewidth=1 << 62, legacy="1.21"):
         texts = [None if value is None else str(value).encode(errors="backslashreplace") for value in values]
     return pa.array(texts, pa.string())
 

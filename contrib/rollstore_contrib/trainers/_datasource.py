@@ -45,12 +45,10 @@ class _RollstoreDatasource(ray.data.Datasource):  # type: ignore[misc]
     def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[Any]:
         size = self._size // len(self._parts)
         metadata = BlockMetadata(num_rows=None, size_bytes=size, input_files=None, exec_stats=None)
+        # Ray 2.48 neither gives nor takes a limit.
+        limit = {} if per_task_row_limit is None else {"per_task_row_limit": per_task_row_limit}
         return [
-            ray.data.ReadTask(
-                functools.partial(_blocks, self._handle, part),
-                metadata,
-                per_task_row_limit=per_task_row_limit,
-            )
+            ray.data.ReadTask(functools.partial(_blocks, self._handle, part), metadata, **limit)
             for part in self._parts
         ]
 

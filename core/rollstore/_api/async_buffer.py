@@ -1,6 +1,5 @@
 """The handle for coroutines."""
 
-import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar
@@ -12,13 +11,16 @@ from rollstore._api.buffer import Buffer, reopen
 from rollstore._api.handle import Delivery, Handle
 from rollstore._api.lease import AsyncLease, deliveries_of
 from rollstore._api.protocols import PathLike
-from rollstore._api.reads import StrategySpec, UnitSpec
-from rollstore._base.waiting import call, run_async
-from rollstore._batches.batch import Batch
-from rollstore._batches.intake import record_ids
-from rollstore._engine.interface import Steps, T
-from rollstore._format import settings as _settings
+from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
+from rollstore._base.waiting import T, call, run_async
+from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches.intake import WriteOptions, record_ids
+from rollstore._config.settings import checked
+from rollstore._engine import commands
+from rollstore._engine.interface import Command
+from rollstore._selection.read import Read
 from rollstore._storage.backend import Sharing
+from rollstore._storage.snapshot_files import full_path
 
 Context = TypeVar("Context", bound=AbstractAsyncContextManager[Any, None])
 
@@ -71,11 +73,13 @@ class AsyncBuffer:
     async def _call(self, action: Callable[..., T], *args: Any) -> T:
         return await call(self._handle.engine.does_io, action, *args)
 
-    async def _deliver(self, steps: Steps[Delivery]) -> Delivery:
+    async def _execute(self, command: Command[T]) -> T:
+        engine = self._handle.engine
+        return await call(engine.does_io or command.slow, engine.execute, command)
+
+    async def _read(self, read: Read, timeout: float | None) -> Delivery:
         handle = self._handle
-        return await run_async(
-            steps, handle.engine.does_io, lambda delivery: handle.give_back(delivery, "unseen")
-        )
+        return await run_async(handle.read(read, timeout), handle.engine.does_io, handle.give_back_unseen)
 
     async def write(
         self,
@@ -90,13 +94,15 @@ class AsyncBuffer:
         timeout: float | None = None,
     ) -> np.ndarray:
         """See `Buffer.write`. A cancelled write is taken back, unless it has just been stored."""
-        handle = self._handle
-        if priority is group is group_size is key is timeout is None and not handle.hooks:
-            ids = handle.engine.write_quickly(data, version, episode)
-            if ids is not None:
-                return ids
-        prepared = handle.prepare(data, priority, version, group, group_size, episode)
-        return await run_async(handle.write(prepared, key, timeout), handle.engine.does_io)
+        handle, options = (
+            self._handle,
+            WriteOptions(version, episode, priority, group, group_size, key, timeout),
+        )
+        if not handle.hooks and (ids := handle.engine.stage(data, options)) is not None:
+            return ids
+        return await run_async(
+            handle.write(handle.prepare(data, options), key, timeout), handle.engine.does_io
+        )
 
     async def acquire(self) -> int:
         """See `Buffer.acquire`."""
@@ -121,8 +127,8 @@ class AsyncBuffer:
         seed: int | None = None,
     ) -> Batch:
         """See `Buffer.sample`."""
-        steps = self._handle.sample(n, strategy, unit, min_version, timeout, seed)
-        return await run_async(steps, self._handle.engine.does_io)
+        read = make_read(self._handle.hooks, n, strategy, unit, min_version, seed=seed)
+        return (await self._read(read, timeout)).batch
 
     async def scan(
         self,
@@ -166,8 +172,17 @@ class AsyncBuffer:
         """See `Buffer.lease`; use it with `await` or `async with`."""
 
         async def leased() -> AsyncLease:
-            steps = self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout)
-            return AsyncLease(self._handle, await self._deliver(steps))
+            handle = self._handle
+            read = make_read(
+                handle.hooks,
+                n,
+                strategy,
+                unit,
+                min_version,
+                subscription=subscription_name(subscription),
+                partial=partial,
+            )
+            return AsyncLease(handle, await self._read(read, timeout))
 
         return Pending(leased())
 
@@ -183,9 +198,18 @@ class AsyncBuffer:
         timeout: float | None = None,
     ) -> Batch:
         """See `Buffer.take`."""
+        handle = self._handle
+        read = make_read(
+            handle.hooks,
+            n,
+            strategy,
+            unit,
+            min_version,
+            subscription=subscription_name(subscription),
+            partial=partial,
+        )
         while True:
-            steps = self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout)
-            delivery = await self._deliver(steps)
+            delivery = await self._read(read, timeout)
             # On the loop's own thread: a cancellation between the ack and the return would lose the batch.
             if self._handle.ack_taken(delivery):
                 return delivery.batch
@@ -196,35 +220,35 @@ class AsyncBuffer:
 
     async def delete(self, ids: Any) -> int:
         """See `Buffer.delete`."""
-        return await self._call(self._handle.engine.delete, record_ids(ids))
+        return await self._execute(commands.Delete(record_ids(ids)))
 
     async def set_aside(self) -> Batch:
         """See `Buffer.set_aside`."""
-        return await self._call(self._handle.engine.set_aside)
+        return batch_of(await self._execute(commands.ListSetAside()))
 
     async def requeue(self, ids: Any) -> int:
         """See `Buffer.requeue`."""
-        return await self._call(self._handle.engine.requeue, record_ids(ids))
+        return await self._execute(commands.Requeue(record_ids(ids)))
 
     async def size(self) -> int:
         """The number of stored records, leased ones included."""
-        return await self._call(self._handle.engine.size)
+        return await self._execute(commands.Size())
 
     async def stats(self) -> dict[str, Any]:
         """See `Buffer.stats`."""
-        return await self._call(self._handle.engine.stats)
+        return await self._execute(commands.Stats())
 
     async def reconfigure(self, **settings: Any) -> None:
         """See `Buffer.reconfigure`."""
-        await self._call(self._handle.engine.reconfigure, _settings.checked(settings))
+        await self._execute(commands.Reconfigure(checked(settings)))
 
     async def compact(self) -> None:
         """See `Buffer.compact`."""
-        await self._call(self._handle.engine.compact)
+        await self._execute(commands.Compact())
 
     async def snapshot(self, path: PathLike) -> None:
         """See `Buffer.snapshot`."""
-        await call(True, self._handle.engine.snapshot, os.fspath(path))
+        await self._execute(commands.SaveSnapshot(full_path(path)))
 
     async def destroy(self) -> None:
         """See `Buffer.destroy`."""

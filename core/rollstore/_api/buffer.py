@@ -1,6 +1,5 @@
 """The handle for threads."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,14 +9,16 @@ from rollstore._api.batch_writer import BatchWriter
 from rollstore._api.handle import Handle
 from rollstore._api.lease import Lease, deliveries_of
 from rollstore._api.protocols import PathLike, Queue, Reader, Writer
-from rollstore._api.reads import StrategySpec, UnitSpec
+from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
 from rollstore._api.scan import ScanPlan
 from rollstore._base.waiting import run
-from rollstore._batches.batch import Batch
-from rollstore._batches.intake import record_ids
+from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches.intake import WriteOptions, record_ids
 from rollstore._config.config import StorageConfig
-from rollstore._format import settings as _settings
+from rollstore._config.settings import checked
+from rollstore._engine import commands
 from rollstore._storage.backend import Sharing
+from rollstore._storage.snapshot_files import full_path
 
 
 class Buffer(Writer, Reader, Queue):
@@ -51,14 +52,13 @@ class Buffer(Writer, Reader, Queue):
         key: int | str | None = None,
         timeout: float | None = None,
     ) -> np.ndarray:
-        handle = self._handle
-        if priority is group is group_size is key is timeout is None and not handle.hooks:
-            ids = handle.engine.write_quickly(data, version, episode)
-            if ids is not None:
-                return ids
-        return run(
-            handle.write(handle.prepare(data, priority, version, group, group_size, episode), key, timeout)
+        handle, options = (
+            self._handle,
+            WriteOptions(version, episode, priority, group, group_size, key, timeout),
         )
+        if not handle.hooks and (ids := handle.engine.stage(data, options)) is not None:
+            return ids
+        return run(handle.write(handle.prepare(data, options), key, timeout))
 
     def acquire(self) -> int:
         return self._handle.engine.change_writers(+1)
@@ -80,12 +80,9 @@ class Buffer(Writer, Reader, Queue):
         seed: int | None = None,
     ) -> Batch:
         handle = self._handle
-        plain = strategy == "uniform" and unit is None and min_version is timeout is seed is None
-        if plain and not handle.hooks and type(n) is int and 0 < n < 2**62:
-            batch = handle.engine.sample_quickly(n)
-            if batch is not None:
-                return batch
-        return run(handle.sample(n, strategy, unit, min_version, timeout, seed))
+        return run(
+            handle.read(make_read(handle.hooks, n, strategy, unit, min_version, seed=seed), timeout)
+        ).batch
 
     def scan(
         self,
@@ -124,8 +121,22 @@ class Buffer(Writer, Reader, Queue):
         partial: bool = False,
         timeout: float | None = None,
     ) -> Lease:
-        steps = self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout)
-        return Lease(self._handle, run(steps))
+        handle = self._handle
+        read = make_read(
+            handle.hooks,
+            n,
+            strategy,
+            unit,
+            min_version,
+            subscription=subscription_name(subscription),
+            partial=partial,
+        )
+        delivery = run(handle.read(read, timeout), handle.give_back_unseen)
+        try:
+            return Lease(handle, delivery)
+        except BaseException:  # an interruption
+            handle.give_back_unseen(delivery)
+            raise
 
     def take(
         self,
@@ -138,55 +149,62 @@ class Buffer(Writer, Reader, Queue):
         partial: bool = False,
         timeout: float | None = None,
     ) -> Batch:
-        while True:
-            delivery = run(self._handle.lease(n, strategy, unit, subscription, min_version, partial, timeout))
-            if self._handle.ack_taken(delivery):
-                return delivery.batch
+        handle = self._handle
+        read = make_read(
+            handle.hooks,
+            n,
+            strategy,
+            unit,
+            min_version,
+            subscription=subscription_name(subscription),
+            partial=partial,
+        )
+        return handle.take(read, timeout)
 
     def ack(self, *leases: Lease) -> None:
         self._handle.ack(deliveries_of(leases))
 
     def delete(self, ids: Any) -> int:
         """Remove records, leased or not, and return how many there were."""
-        return self._handle.engine.delete(record_ids(ids))
+        return self._handle.engine.execute(commands.Delete(record_ids(ids)))
 
     def set_aside(self) -> Batch:
         """The records that failed too often, lack a required field or belong to a group that never completed.
 
         They take no room and are not read until you `requeue` them. `delete` removes them.
         """
-        return self._handle.engine.set_aside()
+        return batch_of(self._handle.engine.execute(commands.ListSetAside()))
 
     def requeue(self, ids: Any) -> int:
         """Bring back records that were set aside, and return how many there were."""
-        return self._handle.engine.requeue(record_ids(ids))
+        return self._handle.engine.execute(commands.Requeue(record_ids(ids)))
 
     def stats(self) -> dict[str, Any]:
         """Sizes, the state of each subscription, running totals and the stored settings, as plain data."""
-        return self._handle.engine.stats()
+        return self._handle.engine.execute(commands.Stats())
 
     def reconfigure(self, **settings: Any) -> None:
         """Change stored settings for all handles. None puts a setting back to its default."""
-        self._handle.engine.reconfigure(_settings.checked(settings))
+        self._handle.engine.execute(commands.Reconfigure(checked(settings)))
 
     def compact(self) -> None:
         """Give space back now. It also happens by itself as the log grows."""
-        self._handle.engine.compact()
+        self._handle.engine.execute(commands.Compact())
 
     def snapshot(self, path: PathLike) -> None:
         """Save the buffer, as it is when this call ends, to one file for `rollstore.restore`."""
-        self._handle.engine.snapshot(os.fspath(path))
+        self._handle.engine.execute(commands.SaveSnapshot(full_path(path)))
 
     def destroy(self) -> None:
         """Remove the buffer and all its records from the storage, for every handle, and close."""
         self._handle.engine.destroy()
 
     def close(self) -> None:
-        """Give back this handle's leases and its places as a writer, and let go of the storage."""
+        """Give back this handle's leases, release what it has acquired, and let go of the storage."""
         self._handle.close()
 
     def __len__(self) -> int:
-        return self._handle.engine.size()
+        return self._handle.engine.execute(commands.Size())
 
     def __bool__(self) -> bool:
         return True
@@ -202,6 +220,12 @@ class Buffer(Writer, Reader, Queue):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reopen, (type(self), self._handle.config_for_another("pickled"))
+
+
+def config_of(buffer: Any) -> StorageConfig | None:
+    """Of an open `Buffer` or `AsyncBuffer`; None for anything else."""
+    handle = getattr(buffer, "_handle", None)
+    return handle.config if isinstance(handle, Handle) else None
 
 
 def reopen(kind: type, config: StorageConfig) -> Any:

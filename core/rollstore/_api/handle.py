@@ -4,40 +4,58 @@ import contextlib
 import dataclasses
 import functools
 import os
+import signal
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore._api.reads import make_read
-from rollstore._base.arguments import real_number, seconds_to_wait, whole_number
-from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, RollstoreError
+from rollstore._api.continuity import Continuity, Remember
+from rollstore._base import signals
+from rollstore._base.arguments import real_number, seconds_to_wait
+from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, RecordError, RollstoreError
+from rollstore._base.logs import logger
 from rollstore._base.secrets import redact
-from rollstore._base.waiting import logger
+from rollstore._base.waiting import Steps, run
 from rollstore._batches import intake
-from rollstore._batches.batch import Batch
+from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches.intake import WriteOptions
 from rollstore._config.config import StorageConfig, limits_of
-from rollstore._engine.interface import Engine, Reason, Steps
+from rollstore._config.settings import STORED
+from rollstore._engine import commands
+from rollstore._engine.interface import Engine, Reason
 from rollstore._engine.opening import open_engine
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
-from rollstore._format import settings as _settings
-from rollstore._ray import open_remote_engine, with_namespace
+from rollstore._ray.joining import open_remote_engine, with_namespace
+from rollstore._records.column_set import ColumnSet
 from rollstore._records.fields import cast_fields
+from rollstore._records.sizes import measure
+from rollstore._selection.pickers import ByMass
+from rollstore._selection.read import Read
+
+_NO_IDS = np.empty(0, np.int64)
 
 
 class Prepared(NamedTuple):
     """A write that has passed the checks and the hooks."""
 
-    batch: Batch
+    batch: ColumnSet
     sizes: np.ndarray
+    when_accepted: Sequence[Remember] = ()
+
+    def accept(self) -> None:
+        for remember in self.when_accepted:
+            remember()
 
 
 @dataclasses.dataclass(eq=False)
 class Delivery:
+    """A lease as its handle knows it."""
+
     engine: Engine
-    token: Any
+    lease: Any
     batch: Batch
     ended: str | None = None
 
@@ -49,11 +67,12 @@ class Handle:
         self.config = config = with_namespace(config) if config.wrap_in_ray else config
         self.limits = limits_of(config)
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
+        self._continuity, self._samples_by_mass = Continuity(), False
         self.engine = engine or self._open_engine(snapshot)
         self._shared_path = self.engine.shared_path
         if self._shared_path is not None:
             # Another handle inherits the stored settings, which may have been reconfigured by then.
-            inherited: dict[str, Any] = dict.fromkeys(_settings.STORED)
+            inherited: dict[str, Any] = dict.fromkeys(STORED)
             self.config = dataclasses.replace(config, path=self._shared_path, create=False, **inherited)
         _handles.add(self)
 
@@ -65,13 +84,14 @@ class Handle:
             factory = find_backend(self.config.storage_type or "", self.hooks.manager if self.hooks else None)
             engine = open_engine(self.config, factory, snapshot)
         if self.hooks and self.hooks.watches_evictions:
-            engine.evictions()
+            engine.execute(commands.ListEvictions())
         return engine
 
     @functools.cached_property
     def engine(self) -> Engine:
         """Reached only in a forked child, which becomes a handle of its own."""
         self.config_for_another("used in a forked process")
+        self._continuity = Continuity()
         return self._open_engine()
 
     def config_for_another(self, how: str) -> StorageConfig:
@@ -85,59 +105,69 @@ class Handle:
     def __repr__(self) -> str:
         return f"{self.config.name!r} on {redact(self.config.path) or self.config.storage_type}"
 
-    def prepare(
-        self, data: Any, priority: Any, version: Any, group: Any, size: Any, episode: Any
-    ) -> Prepared:
-        batch = intake.to_batch(data, self.limits)
-        intake.attach_metadata(batch, priority, version, group, size, episode)
-        if self.hooks:
+    def prepare(self, data: Any, options: WriteOptions) -> Prepared:
+        batch, when_accepted = intake.to_columns(data, self.limits), []
+        intake.attach_metadata(batch, options)
+        if self.hooks and self.hooks.edits_writes:
+            if batch.meta.episode_keys is not None and batch.meta.steps is None:
+                when_accepted.append(self._continuity.number(batch))
             batch = intake.ready_to_write(self.hooks.before_write(batch))
+        if batch.meta.steps is not None:
+            when_accepted.append(self._continuity.find_breaks(batch))
+        if self._samples_by_mass and batch.meta.priorities is not None:
+            _refuse_negative(batch.metadata("priorities"))
         if declared := self.engine.settings.fields:
-            batch = cast_fields(batch, declared)
-        return Prepared(batch, intake.measure(batch, self.limits) if batch._length else _NO_IDS)
+            batch = cast_fields(batch, declared, self.limits)
+        return Prepared(batch, measure(batch, self.limits) if batch.length else _NO_IDS, when_accepted)
 
     def write(self, prepared: Prepared, key: Any, timeout: float | None) -> Steps[np.ndarray]:
-        seconds = seconds_to_wait(timeout)
-        if not prepared.batch._length:
+        seconds, (batch, sizes, _) = seconds_to_wait(timeout), prepared
+        if not batch.length:
+            prepared.accept()
             return _NO_IDS.copy()
         ids = yield from self.engine.write(
-            *prepared, None if key is None else intake.plain_key("key", key), seconds
+            batch, sizes, None if key is None else intake.plain_key("key", key), seconds
         )
+        prepared.accept()
         if self.hooks:
-            self.hooks.after_write(prepared.batch, ids)
+            self.hooks.after_write(batch, ids)
             if self.hooks.watches_evictions:
-                self.hooks.after_evict(self.engine.evictions())
+                self.hooks.after_evict(self.engine.execute(commands.ListEvictions()))
         return ids
 
-    def observed(self, batch: Batch) -> Batch:
+    def observed(self, records: ColumnSet) -> Batch:
         if self.hooks:
-            self.hooks.after_read(batch)
-        return batch
+            self.hooks.after_read(records)
+        return batch_of(records)
 
-    def sample(
-        self, n: int, strategy: Any, unit: Any, min_version: Any, timeout: float | None, seed: Any
-    ) -> Steps[Batch]:
-        read = make_read(n, strategy, unit, min_version, self.hooks)
-        if seed is not None:
-            read = read._replace(seed=whole_number("seed", seed, least=0))
-        return self.observed((yield from self.engine.sample(read, seconds_to_wait(timeout))))
+    def read(self, read: Read, timeout: float | None) -> Steps[Delivery]:
+        self._samples_by_mass |= type(read.picker) is ByMass
+        engine = self.engine
+        lease, records = yield from engine.read(read, seconds_to_wait(timeout))
+        return Delivery(engine, lease, self.observed(records))
 
-    def lease(
-        self,
-        n: int,
-        strategy: Any,
-        unit: Any,
-        subscription: str,
-        min_version: Any,
-        partial: bool,
-        timeout: Any,
-    ) -> Steps[Delivery]:
-        read = make_read(n, strategy, unit, min_version, self.hooks)
-        if read.unit._leased_as is None:
-            raise ConfigError(f"{read.unit!r} cannot be leased, because its units overlap: use sample")
-        engine, read = self.engine, read._replace(subscription=subscription, partial=bool(partial))
-        token, batch = yield from engine.lease(read, seconds_to_wait(timeout))
-        return Delivery(engine, token, self.observed(batch))
+    def take(self, read: Read, timeout: float | None) -> Batch:
+        """Interrupted before the acknowledgement, it gives the records back. After it, it returns them
+        first.
+        """
+        while True:
+            delivery = run(self.read(read, timeout), self.give_back_unseen)
+            taken = False
+            try:
+                signals.defer()
+                try:
+                    taken = self.ack_taken(delivery)
+                finally:
+                    late_signals = signals.resume_after_return()
+            except BaseException as error:
+                if not taken:
+                    self.give_back_unseen(delivery)
+                if not taken or not isinstance(error, KeyboardInterrupt):
+                    raise
+                late_signals = [signals.on_return(signal.SIGINT)]
+            del late_signals  # their handlers run at the next call, which is not one of ours if we return now
+            if taken:
+                return delivery.batch
 
     def _is_open(self, delivery: Delivery, wanted: str) -> bool:
         if delivery.engine is not self.engine:
@@ -147,26 +177,33 @@ class Handle:
         return delivery.ended is None
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        pending = [each for each in dict.fromkeys(deliveries) if self._is_open(each, "acknowledged")]
-        if tokens := [each.token for each in pending if each.token is not None]:
-            self.engine.ack(tokens)
-        for delivery in pending:
-            delivery.ended = "acknowledged"
+        with signals.deferred:
+            pending = [each for each in dict.fromkeys(deliveries) if self._is_open(each, "acknowledged")]
+            if leases := [each.lease for each in pending if each.lease is not None]:
+                self.engine.ack(leases)
+            for delivery in pending:
+                delivery.ended = "acknowledged"
 
     def give_back(self, delivery: Delivery, reason: Reason, delay: float = 0) -> None:
         seconds = real_number("delay", delay)
-        if self._is_open(delivery, "requeued") and delivery.token is not None:
-            self.engine.give_back(delivery.token, reason, seconds)
-        delivery.ended = "requeued"
+        with signals.deferred:
+            if self._is_open(delivery, "requeued") and delivery.lease is not None:
+                self.engine.give_back(delivery.lease, reason, seconds)
+            delivery.ended = "requeued"
+
+    def give_back_unseen(self, delivery: Delivery) -> None:
+        """For a call that was interrupted or cancelled. Its own error must not be replaced."""
+        with contextlib.suppress(RollstoreError):
+            self.give_back(delivery, "unseen")
 
     def ack_or_let_go(self, delivery: Delivery) -> None:
         """For a lease that nobody will come back to, which heartbeats must not keep alive."""
         try:
             self.ack([delivery])
         except BaseException:
-            if delivery.ended is None and delivery.token is not None:
+            if delivery.ended is None and delivery.lease is not None:
                 with contextlib.suppress(RollstoreError):
-                    self.engine.give_back(delivery.token, "requeued", 0)
+                    self.engine.give_back(delivery.lease, "requeued", 0)
             raise
 
     def ack_taken(self, delivery: Delivery) -> bool:
@@ -181,14 +218,25 @@ class Handle:
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         checked = intake.record_ids(ids)
-        self.engine.update_priorities(checked, intake.finite_priorities(priorities, len(checked)))
+        values = intake.finite_priorities(priorities, len(checked))
+        if self._samples_by_mass:
+            _refuse_negative(values)
+        self.engine.execute(commands.UpdatePriorities(checked, values))
 
     def close(self) -> None:
         if "engine" in vars(self):
             self.engine.close()
 
 
-_NO_IDS = np.empty(0, np.int64)
+def _refuse_negative(priorities: np.ndarray) -> None:
+    if np.count_nonzero(negative := priorities < 0):
+        index = negative.argmax()
+        raise RecordError(
+            f"record {index}: the priority {priorities[index]:g} is negative, and this handle samples by "
+            "Prioritized, which needs at least 0: take the absolute value. Nothing was changed."
+        )
+
+
 _handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _parents_engines: list[Engine] = []
 

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Self
 
 from rollstore._api.handle import Delivery, Handle
+from rollstore._base import signals
 from rollstore._base.errors import ConfigError, RollstoreError
-from rollstore._base.waiting import call, logger
+from rollstore._base.logs import logger
+from rollstore._base.waiting import call
 from rollstore._batches.batch import Batch
 
 
@@ -23,11 +25,15 @@ class _LeaseBase:
         return f"<{type(self).__name__} of {len(self.batch)} from {self._handle}: {status}>"
 
     def _leave_block(self, error: BaseException | None) -> None:
-        if self._delivery.ended:
-            return
-        if error is None:
-            self._handle.ack_or_let_go(self._delivery)
-            return
+        with signals.deferred:
+            if self._delivery.ended:
+                return
+            if error is None:
+                self._handle.ack_or_let_go(self._delivery)
+            else:
+                self._give_back(error)
+
+    def _give_back(self, error: BaseException) -> None:
         try:
             # An interrupt or a cancellation is not the records' fault.
             self._handle.give_back(self._delivery, "failed" if isinstance(error, Exception) else "requeued")
@@ -40,7 +46,7 @@ def deliveries_of(leases: Iterable[object]) -> list[Delivery]:
     for lease in leases:
         if not isinstance(lease, _LeaseBase):
             raise ConfigError(f"ack takes leases, as in ack(*leases), got {type(lease).__name__}")
-        deliveries.append(lease._delivery)
+        deliveries.append(lease._delivery)  # noqa: SLF001 (hidden from users, not from `Buffer.ack`)
     return deliveries
 
 

@@ -12,8 +12,11 @@ from rollstore._base.arguments import real_number, seconds_to_wait, whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.waiting import Deadline
 from rollstore._batches import intake
-from rollstore._batches.batch import Batch
+from rollstore._batches.batch import Batch, batch_of, columns_of
+from rollstore._records.column_set import ColumnSet, no_records
 from rollstore._records.columns import OBJECT, Column
+from rollstore._records.flags import END_FLAGS
+from rollstore._records.numbering import renumbered
 
 
 def mix(sources: Iterable[tuple[Reader, float]]) -> Reader:
@@ -70,7 +73,7 @@ class _Mix(Reader):
                 None if seed is None else (whole_number("seed", seed, 0) * len(counts) + source) % 2**62
             )
             if count:
-                parts[source] = reader.sample(
+                batch = reader.sample(
                     count,
                     strategy=strategy,
                     unit=unit,
@@ -78,6 +81,7 @@ class _Mix(Reader):
                     timeout=deadline.left,
                     seed=own_seed,
                 )
+                parts[source] = columns_of(batch).with_columns(columns_of(batch).columns)
         return self._joined(parts)
 
     def scan(
@@ -111,14 +115,14 @@ class _Mix(Reader):
     def _interleave(
         self, scans: list[Iterator[Batch]], shares: _Shares, size: int, drop_last: bool
     ) -> Iterator[Batch]:
-        held = [Batch({}) for _ in scans]
+        held = [no_records() for _ in scans]
         while True:
             parts = {}
             for source, count in enumerate(shares.counts(size)):
                 while len(held[source]) < count and (more := next(scans[source], None)) is not None:
-                    held[source] = Batch._join([held[source], more])
-                parts[source] = held[source]._take(slice(count))
-                held[source] = held[source]._take(slice(count, None))
+                    held[source] = ColumnSet.join([held[source], columns_of(more)])
+                parts[source] = held[source].take(slice(count))
+                held[source] = held[source].take(slice(count, None))
             batch = self._joined(parts)
             if len(batch) == size or (len(batch) and not drop_last):
                 yield batch
@@ -131,18 +135,15 @@ class _Mix(Reader):
         for source in np.unique(sources):
             self._readers[source].update_priorities(own_ids[sources == source], checked[sources == source])
 
-    def _joined(self, parts: dict[int, Batch]) -> Batch:
-        count = len(self._readers)
+    def _joined(self, parts: dict[int, ColumnSet]) -> Batch:
         for source, part in parts.items():
-            ids, episodes, probabilities = part.ids, part.episodes, part.probabilities
-            part._meta |= {"ids": ids * count + source, "sources": source}
-            part._meta["episodes"] = np.where(episodes < 0, -1, episodes * count + source)
-            part._meta["probabilities"] = probabilities * self._shares[source]
+            renumbered(part, source, len(self._readers)).meta.sources = source
+            part.meta.probabilities = part.metadata("probabilities") * self._shares[source]
         # Expert data often has just one end flag. The other is then false, not missing.
-        for path in [(name,) for name in intake.END_FLAGS]:
-            like = next((part._columns[path] for part in parts.values() if path in part._columns), None)
+        for path in [(name,) for name in END_FLAGS]:
+            like = next((part.columns[path] for part in parts.values() if path in part.columns), None)
             for part in parts.values():
-                if like and like.kind != OBJECT and path not in part._columns:
+                if like and like.kind != OBJECT and path not in part.columns:
                     flags = np.zeros((len(part), *like.values.shape[1:]), like.values.dtype)
-                    part._columns[path] = Column(like.kind, flags)
-        return Batch._join(list(parts.values()))
+                    part.columns = part.columns | {path: Column(like.kind, flags)}
+        return batch_of(ColumnSet.join(list(parts.values())))

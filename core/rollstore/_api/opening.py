@@ -1,14 +1,16 @@
-"""The ways to get a handle."""
+"""The ways to get a handle, and to stop the actors behind one."""
 
-import os
 from typing import Any
 
 from rollstore._api.async_buffer import AsyncBuffer, Pending
-from rollstore._api.buffer import Buffer
+from rollstore._api.buffer import Buffer, config_of
 from rollstore._api.handle import Handle
 from rollstore._api.protocols import PathLike
+from rollstore._base.errors import ConfigError
 from rollstore._base.waiting import call
 from rollstore._config.config import Target, make_config
+from rollstore._ray.joining import stop_remote_buffer
+from rollstore._storage.snapshot_files import full_path
 
 
 def open(target: Target | None = None, **settings: Any) -> Buffer:
@@ -38,4 +40,20 @@ def restore(path: PathLike, target: Target | None = None, **settings: Any) -> Bu
 
     Stored settings come from the snapshot, unless they are given here.
     """
-    return Buffer(Handle(make_config(target, settings), os.fspath(path)))
+    return Buffer(Handle(make_config(target, settings), full_path(path)))
+
+
+def shutdown(target: Target | Buffer | AsyncBuffer | None = None, **settings: Any) -> bool:
+    """Stop the Ray actors of a buffer, and return whether there were any.
+
+    Takes the arguments of `open`, or an open buffer. All its handles stop working. Durable storage keeps
+    its records; those of a `queue` are gone.
+    """
+    config = config_of(target)
+    if config is None:
+        config = make_config(target, settings | {"wrap_in_ray": True})  # type: ignore[arg-type]
+    elif settings:
+        raise ConfigError("shutdown takes an open buffer or the arguments of open, not both")
+    elif not config.wrap_in_ray:
+        raise ConfigError(f"{target} was opened without wrap_in_ray, so it has no actor: use close()")
+    return stop_remote_buffer(config)

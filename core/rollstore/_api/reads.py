@@ -1,70 +1,105 @@
 """Checks the arguments of `sample` and `lease`, and looks up strategies and units by name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollstore import strategies, units
+from rollstore import units
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.names import build, unknown
-from rollstore._engine.interface import Read
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import Hooks
 from rollstore._format.state.records import NO_VERSION
-from rollstore._selection.own_strategy import OwnStrategy
-from rollstore._selection.picking import BuiltInStrategy
-from rollstore._selection.unit import Unit
+from rollstore._selection import pickers
+from rollstore._selection.picking import Picker
+from rollstore._selection.read import Read
+from rollstore._selection.units import NStepReturns, Unit, WholeEpisodes, WholeGroups, Windows
+from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Strategy, Uniform
 
-StrategySpec = str | Mapping[str, Any] | strategies.Strategy | BuiltInStrategy
-UnitSpec = str | Mapping[str, Any] | Unit | None
+StrategySpec = (
+    str | Mapping[str, Any] | Strategy | Fifo | Lifo | Uniform | Prioritized | HighestPriority | LeastUsed
+)
+UnitSpec = str | Mapping[str, Any] | units.Groups | units.Episodes | units.NStep | units.Slices | None
 
-_STRATEGIES: dict[str, type[BuiltInStrategy]] = {
-    "fifo": strategies.Fifo,
-    "lifo": strategies.Lifo,
-    "uniform": strategies.Uniform,
-    "prioritized": strategies.Prioritized,
-    "highest_priority": strategies.HighestPriority,
-    "least_used": strategies.LeastUsed,
+# For each public class, its name and how to make what does its work.
+_STRATEGIES: dict[type, tuple[str, Callable[[Any], Picker]]] = {
+    Fifo: ("fifo", lambda _: pickers.OldestFirst()),
+    Lifo: ("lifo", lambda _: pickers.NewestFirst()),
+    Uniform: ("uniform", lambda _: pickers.EvenOdds()),
+    Prioritized: ("prioritized", lambda given: pickers.ByMass(given.alpha, given.beta, given.eps)),
+    HighestPriority: ("highest_priority", lambda given: pickers.HighestFirst(given.decay)),
+    LeastUsed: ("least_used", lambda given: pickers.LeastUsedFirst(given.ties == "newest")),
 }
-_UNITS = {"groups": units.Groups, "episodes": units.Episodes, "n_step": units.NStep, "slices": units.Slices}
-_READY_MADE = {name: kind() for name, kind in _STRATEGIES.items()}
-_OFFERS = {name: [registry.Offer("rollstore", kind)] for name, kind in _STRATEGIES.items()}
+_UNITS: dict[type, tuple[str, Callable[[Any], Unit]]] = {
+    units.Groups: ("groups", lambda _: WholeGroups()),
+    units.Episodes: ("episodes", lambda _: WholeEpisodes()),
+    units.NStep: ("n_step", lambda given: NStepReturns(given.n, given.gamma)),
+    units.Slices: ("slices", lambda given: Windows(given.length)),
+}
+_READY_MADE = {name: make(kind()) for kind, (name, make) in _STRATEGIES.items()}
+_OFFERS = {name: [registry.Offer("rollstore", kind)] for kind, (name, _) in _STRATEGIES.items()}
+_UNIT_NAMES = {name: kind for kind, (name, _) in _UNITS.items()}
 _ONE_RECORD = Unit()
 
 
-def make_read(n: Any, strategy: Any, unit: Any, min_version: Any, hooks: Hooks | None) -> Read:
+def make_read(
+    hooks: Hooks | None,
+    n: Any,
+    strategy: Any,
+    unit: Any,
+    min_version: Any,
+    *,
+    subscription: str | None = None,
+    partial: Any = False,
+    seed: Any = None,
+) -> Read:
     if type(n) is not int or not 0 < n < 2**62:
         n = whole_number("n", n)
     if min_version is not None:
         # Trainers pass `step - lag`, which starts out negative.
         min_version = min(max(whole_number("min_version", min_version, least=-(2**62)), 0), NO_VERSION - 1)
     ready_made = _READY_MADE.get(strategy) if type(strategy) is str and hooks is None else None
-    return Read(
-        n, ready_made or _strategy(strategy, hooks), _ONE_RECORD if unit is None else _unit(unit), min_version
-    )
+    picker, found = ready_made or _picker(strategy, hooks), _ONE_RECORD if unit is None else _unit(unit)
+    if subscription is not None and found.leased_as is None:
+        raise ConfigError(f"{unit!r} cannot be leased, because its units overlap: use sample")
+    seed = None if seed is None else whole_number("seed", seed, least=0)
+    return Read(n, picker, found, min_version, subscription, bool(partial), seed)
 
 
-def _strategy(spec: Any, hooks: Hooks | None) -> BuiltInStrategy:
+def subscription_name(given: Any) -> str:
+    if not isinstance(given, str):
+        raise ConfigError(f"subscription must be a name, got {given!r}")
+    return given
+
+
+def _made(given: Any, table: Mapping[type, tuple[str, Callable[[Any], Any]]]) -> Any:
+    for kind in type(given).__mro__:
+        if kind in table:
+            return table[kind][1](given)
+    return None
+
+
+def _picker(spec: Any, hooks: Hooks | None) -> Picker:
     def registered(name: str) -> Any:
         return registry.find(
             "strategy", name, "rollstore_strategies", _OFFERS, hooks.manager if hooks else None
         )
 
-    strategy = spec if isinstance(spec, BuiltInStrategy) else build(spec, "strategy", registered)
+    strategy = spec if type(spec) in _STRATEGIES else build(spec, "strategy", registered)
     if callable(getattr(strategy, "pick", None)):
-        return OwnStrategy(strategy)  # type: ignore[arg-type]
-    if not isinstance(strategy, BuiltInStrategy):
+        return pickers.UsersOwn(strategy)
+    if (picker := _made(strategy, _STRATEGIES)) is None:
         raise ConfigError(f"{strategy!r} is not a strategy: it has no method pick(candidates, n, rng)")
-    return strategy
+    return picker  # type: ignore[no-any-return]
 
 
 def _unit(spec: Any) -> Unit:
     def registered(name: str) -> Any:
-        if name not in _UNITS:
-            raise ConfigError(unknown("unit", name, _UNITS))
-        return _UNITS[name]
+        if name not in _UNIT_NAMES:
+            raise ConfigError(unknown("unit", name, _UNIT_NAMES))
+        return _UNIT_NAMES[name]
 
-    unit = spec if isinstance(spec, Unit) else build(spec, "unit", registered)
-    if not isinstance(unit, Unit):
-        raise ConfigError(f"{unit!r} is not one of rollstore.units")
-    return unit
+    given = spec if type(spec) in _UNITS else build(spec, "unit", registered)
+    if (unit := _made(given, _UNITS)) is None:
+        raise ConfigError(f"{given!r} is not one of rollstore.units")
+    return unit  # type: ignore[no-any-return]

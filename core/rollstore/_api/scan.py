@@ -8,8 +8,9 @@ import numpy as np
 
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
-from rollstore._batches.batch import Batch
+from rollstore._engine.commands import Fetch, ListIds
 from rollstore._engine.interface import Engine
+from rollstore._records.column_set import ColumnSet
 
 
 class ScanPlan:
@@ -39,9 +40,9 @@ class ScanPlan:
         if shuffle and offset and seed is None:
             raise ConfigError("resuming a shuffled scan needs the seed of the first one: pass seed=")
 
-    def batches(self, engine: Callable[[], Engine]) -> Iterator[Batch]:
+    def batches(self, engine: Callable[[], Engine]) -> Iterator[ColumnSet]:
         """It asks for the engine each time, since a fork brings a new one."""
-        stored = engine().ids()
+        stored = engine().execute(ListIds())
         own, size = stored[self._rank :: self._world], self._batch_size
         # With drop_last every rank gets as many batches, or a collective step would hang.
         per_epoch = len(stored) // self._world // size * size if self._drop_last else len(own)
@@ -55,12 +56,12 @@ class ScanPlan:
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
             while len(left) and budget >= (size if self._drop_last else 1):
-                parts = [engine().fetch(left[:size], self._shuffle)]
+                parts = [engine().execute(Fetch(left[:size], self._shuffle))]
                 left = left[size:]
                 while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
-                    parts.append(engine().fetch(left[:lacking], self._shuffle))
+                    parts.append(engine().execute(Fetch(left[:lacking], self._shuffle)))
                     left = left[lacking:]
-                batch = parts[0] if len(parts) == 1 else Batch._join(parts)
+                batch = parts[0] if len(parts) == 1 else ColumnSet.join(parts)
                 budget -= size
                 if len(batch) == size or (len(batch) and not self._drop_last):
                     found = True

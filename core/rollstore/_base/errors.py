@@ -47,6 +47,10 @@ class CorruptionError(RollstoreError):
     """Stored data is damaged or missing."""
 
 
+class ReplacedError(CorruptionError):
+    """The storage no longer holds the buffer that this handle opened."""
+
+
 class BackendError(RollstoreError):
     """The storage failed or cannot be reached."""
 

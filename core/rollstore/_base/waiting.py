@@ -2,21 +2,38 @@
 
 import asyncio
 import contextlib
-import logging
-import threading
+import functools
+import queue
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, Protocol, TypeVar
 
+from rollstore._base import signals
 from rollstore._base.errors import RollstoreError
-from rollstore._engine.interface import Steps, T
+from rollstore._base.logs import logger
 
-logger = logging.getLogger("rollstore")
+T = TypeVar("T")
 _FIRST_REPORT = 30.0
 
 
+class Pause(Protocol):
+    """Ends when it is worth trying again. Threads block on it and coroutines await it."""
+
+    def block(self) -> None: ...
+
+    async def wait(self) -> None: ...
+
+
+Steps = Generator[Pause, None, T]
+"""A call that may have to wait, written once for threads and coroutines. Closing it cancels the call."""
+
+
 class Changes:
-    """Needs no lock: `notify` counts, then looks for waiters; a waiter enlists, then reads the count."""
+    """Counts the changes to a buffer, and wakes whoever waits for one.
+
+    No wake-up is missed, even without a lock: `notify` counts before it looks for waiters, and a waiter
+    adds itself before it reads the count.
+    """
 
     def __init__(self, on_wait: Callable[[], None]) -> None:
         self.count = 0
@@ -36,17 +53,21 @@ class UntilChange:
         self._changes, self._seen, self._seconds = changes, changes.count, max(seconds, 0)
 
     def _enlist(self, wake: Callable[[], None]) -> bool:
-        self._changes.waiters.add(wake)
-        self._changes.on_wait()
+        with signals.deferred:
+            self._changes.waiters.add(wake)
+            self._changes.on_wait()
         return self._changes.count == self._seen
 
     def block(self) -> None:
-        event = threading.Event()
+        woken = queue.SimpleQueue[None]()  # an Event can keep its lock when Ctrl-C interrupts it
+        wake = functools.partial(woken.put, None)
         try:
-            if self._enlist(event.set):
-                event.wait(self._seconds)
+            if self._enlist(wake):
+                woken.get(timeout=self._seconds)
+        except queue.Empty:
+            pass
         finally:
-            self._changes.waiters.discard(event.set)
+            self._changes.waiters.discard(wake)
 
     async def wait(self) -> None:
         loop, event = asyncio.get_running_loop(), asyncio.Event()
@@ -89,16 +110,48 @@ class Deadline:
             self._next_report = 2 * waited
         return UntilChange(changes, min(most, self.timeout - waited, self._next_report - waited))
 
+    def sleep(self, seconds: float, describe: Callable[[float], str]) -> UntilChange:
+        return self.pause(_NO_CHANGES, seconds, describe)
 
-def run(steps: Steps[T]) -> T:
+
+_NO_CHANGES = Changes(lambda: None)
+
+
+def run(steps: Steps[T], undo: Callable[[T], Any] | None = None) -> T:
+    """Drive a call in this thread. Signal handlers run only while it pauses, and when it has ended.
+
+    If a handler raises at the end, the caller never gets the result, so `undo` does.
+    """
+    results: list[T] = []
     try:
         while True:
-            next(steps).block()
-    except StopIteration as done:
-        return done.value  # type: ignore[no-any-return]
+            signals.defer()
+            try:
+                pause = next(steps)
+            except StopIteration as done:
+                results.append(done.value)
+            finally:
+                signals.resume()
+            if results:
+                return results[0]
+            pause.block()
     except BaseException:
-        steps.close()
+        with signals.deferred, contextlib.suppress(RollstoreError):  # must not replace the interruption
+            steps.close()
+            if results and undo is not None:
+                undo(results[0])
         raise
+
+
+async def finish(future: "asyncio.Future[Any]") -> asyncio.CancelledError | None:
+    """Wait until it is done whatever happens, and return the cancellation that came meanwhile."""
+    cancellation = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    return cancellation
 
 
 async def call(
@@ -108,13 +161,7 @@ async def call(
     if not in_thread:
         return action(*args)
     future = asyncio.get_running_loop().run_in_executor(None, action, *args)
-    cancellation = None
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation is None:
+    if (cancellation := await finish(future)) is None:
         return future.result()
     if future.exception() is None and undo is not None:
         with contextlib.suppress(RollstoreError):  # must not replace the cancellation

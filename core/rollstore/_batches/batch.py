@@ -1,7 +1,7 @@
 """The columnar form of records that every read returns."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -10,35 +10,19 @@ from rollstore._base.errors import ConfigError, MissingFieldError, RecordError
 from rollstore._base.names import unknown
 from rollstore._batches import convert
 from rollstore._format import codec
+from rollstore._records.column_set import ColumnSet, Metadata
 from rollstore._records.columns import (
     OBJECT,
-    Column,
     Columns,
     columns_of_mapping,
     columns_of_records,
-    join_columns,
     records_of,
     stacked,
 )
 from rollstore._records.dtypes import common_dtype, is_numeric
-from rollstore._records.values import MISSING, Limits, Path, copy_of
+from rollstore._records.values import MISSING, Limits, Path
 
-# The dtype of each kind of metadata, and its value where there is none.
-_METADATA: dict[str, tuple[Any, Any]] = {
-    "ids": (np.int64, -1),
-    "priorities": (np.float64, np.nan),
-    "versions": (np.int64, -1),
-    "groups": (object, None),
-    "group_sizes": (np.int64, 0),
-    "episodes": (np.int64, -1),
-    "origins": (np.int64, 0),  # tells apart the episode numbers of different buffers
-    "uses": (np.int64, 0),
-    "probabilities": (np.float64, np.nan),
-    "weights": (np.float64, 1.0),
-    "sources": (np.int64, 0),
-}
-_DEFAULT_LIMITS = Limits()
-_NO_PATHS: frozenset[Path] = frozenset()
+_ANY_SIZE = Limits(record_bytes=2**62)  # the buffer that it is written to has the say
 
 
 class Batch:
@@ -49,65 +33,55 @@ class Batch:
     array([1. , 0.5])
     """
 
-    __slots__ = ("_columns", "_length", "_meta", "_offsets", "_ragged")
-
-    _columns: Columns
-    _length: int
-    _meta: dict[str, Any]  # an array along the first axis, or one value for all records
-    _offsets: np.ndarray | None
-    _ragged: frozenset[Path]  # fields declared with "*", which are never stacked
+    __slots__ = ("_set",)
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         """Wrap arrays, sequences or nested mappings of them, all of one length. Arrays are not copied."""
         if type(columns) is not dict and not isinstance(columns, Mapping):
             raise RecordError("Batch takes a mapping of columns; for records use Batch.from_records")
-        self._columns = columns_of_mapping(columns, _DEFAULT_LIMITS)
-        self._length = _common_length(self._columns)
-        self._meta, self._offsets, self._ragged = {}, None, _NO_PATHS
+        found = columns_of_mapping(columns, _ANY_SIZE)
+        self._set = ColumnSet(found, _common_length(found))
 
     @classmethod
     def from_records(cls, records: Iterable[Any]) -> "Batch":
         """Build a batch from mappings or dataclasses, which may differ in their fields."""
         listed = list(records)
-        return cls._of(columns_of_records(listed, _DEFAULT_LIMITS), len(listed))
+        return batch_of(ColumnSet(columns_of_records(listed, _ANY_SIZE), len(listed)), cls)
 
     def __len__(self) -> int:
-        return self._length
+        return self._set.length
 
     def keys(self) -> list[str]:
         """The top-level fields that at least one record has."""
-        return list(dict.fromkeys(path[0] for path in self._columns))
+        return list(dict.fromkeys(path[0] for path in self._set.columns))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __contains__(self, name: str) -> bool:
-        return self._path(name) is not None
+        return self._set.path_of(name) is not None
 
     def __repr__(self) -> str:
-        return f"<Batch of {self._length}: {', '.join(self.keys())}>"
+        return f"<Batch of {self._set.length}: {', '.join(self.keys())}>"
 
     def records(self) -> list[dict[str, Any]]:
         """The records as they were written."""
-        return records_of(self._columns, self._length)
+        return records_of(self._set.columns, self._set.length)
 
     def __getitem__(self, name: str) -> Any:
         """A stacked array, a dict of columns for a nested mapping, or else a list by record."""
-        column = self._columns.get((name,))
-        if column is not None and column.kind != OBJECT and not self._ragged:
+        column = self._set.columns.get((name,))
+        if column is not None and column.kind != OBJECT and not self._set.ragged:
             return column.values
         return self._column(self._known_path(name), MISSING)
 
     def get(self, name: str, fill: Any = None) -> Any:
         """Like `batch[name]`, with `fill` for the records that lack the field."""
-        return self._column(self._path(name) or (name,), fill)
+        return self._column(self._set.path_of(name) or (name,), fill)
 
     def present(self, name: str) -> np.ndarray:
         """A mask of the records that have the field."""
-        mask = np.zeros(self._length, bool)
-        for column in self._below(self._path(name) or (name,)).values():
-            mask |= column.present()
-        return mask
+        return self._set.present(name)
 
     def lengths(self, name: str) -> np.ndarray:
         """The length of an array field in each record."""
@@ -134,80 +108,80 @@ class Batch:
     @property
     def ids(self) -> np.ndarray:
         """The records' ids, which are never reused; -1 before they are written."""
-        return self._metadata("ids")
+        return self._set.metadata("ids")
 
     @property
     def priorities(self) -> np.ndarray:
         """The records' priorities at the time of the read."""
-        return self._metadata("priorities")
+        return self._set.metadata("priorities")
 
     @property
     def versions(self) -> np.ndarray:
         """The records' versions; -1 where there is none."""
-        return self._metadata("versions")
+        return self._set.metadata("versions")
 
     @property
     def groups(self) -> np.ndarray:
         """The records' group keys; None where there is none."""
-        return self._metadata("groups")
+        return self._set.metadata("groups")
 
     @property
     def group_sizes(self) -> np.ndarray:
         """How many members each record's group has when complete; 0 without a group or a `group_size`."""
-        return self._metadata("group_sizes")
+        return self._set.metadata("group_sizes")
 
     @property
     def episodes(self) -> np.ndarray:
         """A number for each episode, unique across the buffer; -1 where there is none."""
-        return self._metadata("episodes")
+        return self._set.metadata("episodes" if self._set.meta.episode_keys is None else "episode_keys")
 
     @property
     def uses(self) -> np.ndarray:
         """How often each record was leased or sampled, this read included."""
-        return self._metadata("uses").astype(np.int64, copy=False)
+        return self._set.metadata("uses").astype(np.int64, copy=False)
 
     @property
     def probabilities(self) -> np.ndarray:
         """The chance of each pick in one random draw; NaN if the strategy is not random."""
-        return self._metadata("probabilities")
+        return self._set.metadata("probabilities")
 
     @property
     def weights(self) -> np.ndarray:
         """Importance weights over the largest possible one; 1 unless the strategy is prioritized."""
-        return self._metadata("weights")
+        return self._set.metadata("weights")
 
     @property
     def sources(self) -> np.ndarray:
         """For a batch from `mix`, the place of each record's reader in the list."""
-        return self._metadata("sources")
+        return self._set.metadata("sources")
 
     @property
     def offsets(self) -> np.ndarray:
         """Unit `i` is the records from `offsets[i]` up to `offsets[i + 1]`."""
-        return np.arange(self._length + 1) if self._offsets is None else self._offsets
+        return self._set.unit_offsets()
 
     def select(self, mask_or_indices: Any) -> "Batch":
         """A part of the batch with its metadata, chosen by a boolean mask, indices or a slice."""
         empty = isinstance(mask_or_indices, list | tuple) and not mask_or_indices
         chosen = list(mask_or_indices) if isinstance(mask_or_indices, tuple) else mask_or_indices
-        rows = np.atleast_1d(np.arange(self._length)[slice(0) if empty else chosen])
-        part = self._take(rows)
-        if self._offsets is not None:
-            units = np.searchsorted(self._offsets, rows, side="right")
-            part._offsets = np.append(np.flatnonzero(np.diff(units, prepend=-1)), len(rows))
-        if "group_sizes" in self._meta:
-            part._meta["group_sizes"] = self._sizes_of_groups_in(rows)
-        return part
+        rows = np.atleast_1d(np.arange(self._set.length)[slice(0) if empty else chosen])
+        part = self._set.take(rows)
+        if self._set.offsets is not None:
+            units = np.searchsorted(self._set.offsets, rows, side="right")
+            part.offsets = np.append(np.flatnonzero(np.diff(units, prepend=-1)), len(rows))
+        if self._set.meta.group_sizes is not None:
+            part.meta.group_sizes = self._sizes_of_groups_in(rows)
+        return batch_of(part)
 
     def with_columns(self, /, **columns: Any) -> "Batch":
         """A batch with these fields added or replaced, and the same metadata."""
-        added = columns_of_mapping(columns, _DEFAULT_LIMITS)
-        if added and _common_length(added) != self._length:
+        added = columns_of_mapping(columns, _ANY_SIZE)
+        if added and _common_length(added) != self._set.length:
             raise RecordError(
-                f"the batch has {self._length} records, but {list(columns)} have another length"
+                f"the batch has {self._set.length} records, but {list(columns)} have another length"
             )
-        kept = {path: column for path, column in self._columns.items() if path[0] not in columns}
-        return self._with(kept | added)
+        kept = {path: column for path, column in self._set.columns.items() if path[0] not in columns}
+        return batch_of(self._set.with_columns(kept | added))
 
     def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
         """The fields as tensors where they are numeric, and as lists by record where they do not stack."""
@@ -218,60 +192,14 @@ class Batch:
         return convert.to_arrow({name: self.get(name) for name in self.keys()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = (self._length, self._meta, self._offsets, self._ragged)
-        return _unpickle, (codec.encode(self._columns, self._length), *parts)
-
-    # What follows is for the rest of the core.
-
-    @classmethod
-    def _of(cls, columns: Columns, length: int) -> "Batch":
-        batch = cls.__new__(cls)
-        batch._columns, batch._length = columns, length
-        batch._meta, batch._offsets, batch._ragged = {}, None, _NO_PATHS
-        return batch
-
-    @classmethod
-    def _join(cls, parts: Sequence["Batch"]) -> "Batch":
-        lengths = [len(part) for part in parts]
-        filled = [part for part in parts if len(part)]
-        batch = cls._of(join_columns([p._columns for p in filled], [len(p) for p in filled]), sum(lengths))
-        for name in {name for part in filled for name in part._meta}:
-            batch._meta[name] = np.concatenate([part._metadata(name) for part in filled])
-        if any(part._offsets is not None for part in filled):
-            batch._offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.offsets) for part in filled)]))
-        batch._ragged = frozenset().union(*(part._ragged for part in parts))
-        return batch
-
-    def _with(self, columns: Columns) -> "Batch":
-        batch = self._of(columns, self._length)
-        batch._meta, batch._offsets, batch._ragged = dict(self._meta), self._offsets, self._ragged
-        return batch
-
-    def _copy(self) -> "Batch":
-        batch = self._with({path: column.copy() for path, column in self._columns.items()})
-        batch._meta = {name: copy_of(values) for name, values in self._meta.items()}
-        return batch
-
-    def _with_objects_copied(self) -> "Batch":
-        """Enough for a batch whose stacked arrays are already its own."""
-        return self._with({path: c.copy() if c.kind == OBJECT else c for path, c in self._columns.items()})
-
-    def _take(self, rows: np.ndarray | slice) -> "Batch":
-        columns = {}
-        for path, column in self._columns.items():
-            part = Column(column.kind, column.values[rows])
-            if column.kind != OBJECT or any(item is not MISSING for item in part.values):
-                columns[path] = part
-        batch = self._of(columns, len(range(self._length)[rows] if isinstance(rows, slice) else rows))
-        for name, values in self._meta.items():
-            batch._meta[name] = values[rows] if isinstance(values, np.ndarray) else values
-        batch._ragged = self._ragged
-        return batch
-
-    def _metadata(self, name: str) -> np.ndarray:
-        dtype, absent = _METADATA[name]
-        values = self._meta.get(name, absent)
-        return values if isinstance(values, np.ndarray) else np.full(self._length, values, dtype)
+        own = self._set
+        return _unpickle, (
+            codec.encode(own.columns, own.length),
+            own.length,
+            own.meta.given(),
+            own.offsets,
+            own.ragged,
+        )
 
     def _sizes_of_groups_in(self, rows: np.ndarray) -> np.ndarray:
         """A group that was here whole shrinks with the selection, or a buffer would wait for the rest."""
@@ -284,46 +212,39 @@ class Batch:
         whole = [before[number] == size for number, size in zip(numbers, sizes, strict=True)]
         return np.array([after[numbers[row]] if whole[row] else sizes[row] for row in rows], np.int64)
 
-    def _path(self, name: str) -> Path | None:
-        prefixes = {path[:end] for path in self._columns for end in range(1, len(path) + 1)}
-        return min((path for path in prefixes if ".".join(path) == name), key=len, default=None)
-
     def _known_path(self, name: str) -> Path:
         if not isinstance(name, str):
             raise TypeError(
                 f"a batch is indexed by field name; for records use select({name!r}) or records()"
             )
-        path = self._path(name)
-        if path is None and self._length:
-            raise MissingFieldError(unknown("field", name, map(".".join, self._columns)))
+        path = self._set.path_of(name)
+        if path is None and self._set.length:
+            raise MissingFieldError(unknown("field", name, map(".".join, self._set.columns)))
         return path or (name,)
 
-    def _below(self, path: Path) -> Columns:
-        return {other: column for other, column in self._columns.items() if other[: len(path)] == path}
-
     def _column(self, path: Path, fill: Any) -> Any:
-        below = self._below(path)
+        below = self._set.below(path)
         if below and path not in below:
             children = dict.fromkeys(other[len(path)] for other in below)
             return {child: self._column((*path, child), fill) for child in children}
-        if len(below) == 1 and below[path].kind != OBJECT and path not in self._ragged:
+        if len(below) == 1 and below[path].kind != OBJECT and path not in self._set.ragged:
             return below[path].values
         trimmed = {other[len(path) - 1 :]: column for other, column in below.items()}
-        items = [record.get(path[-1], MISSING) for record in records_of(trimmed, self._length)]
+        items = [record.get(path[-1], MISSING) for record in records_of(trimmed, self._set.length)]
         gaps = [index for index, item in enumerate(items) if item is MISSING]
         if gaps and fill is MISSING:
             raise MissingFieldError(
-                f"{len(gaps)} of {self._length} records lack the field {'.'.join(path)!r}, "
+                f"{len(gaps)} of {self._set.length} records lack the field {'.'.join(path)!r}, "
                 f"first record {gaps[0]}: use get(name, fill) or present(name)"
             )
-        if path not in self._ragged and (array := _stacked_with_fill(items, fill)) is not None:
+        if path not in self._set.ragged and (array := _stacked_with_fill(items, fill)) is not None:
             return array
         return [fill if item is MISSING else item for item in items]
 
     def _arrays(self, name: str) -> list[np.ndarray]:
         column = self[name]
         arrays = [] if isinstance(column, dict) else [np.asarray(item) for item in column]
-        if len(arrays) != self._length or not all(a.ndim and is_numeric(a.dtype) for a in arrays):
+        if len(arrays) != self._set.length or not all(a.ndim and is_numeric(a.dtype) for a in arrays):
             raise RecordError(f"field {name!r} is not a numeric array in every record")
         return arrays
 
@@ -358,9 +279,19 @@ def _stacked_with_fill(items: list[Any], fill: Any) -> np.ndarray | None:
     return result
 
 
+def batch_of(records: ColumnSet, kind: type[Batch] = Batch) -> Batch:
+    batch = kind.__new__(kind)
+    batch._set = records  # noqa: SLF001 (this and `columns_of` are the way in and out for the core)
+    return batch
+
+
+def columns_of(batch: Batch) -> ColumnSet:
+    return batch._set  # noqa: SLF001
+
+
 def _unpickle(
     data: bytes, length: int, meta: dict[str, Any], offsets: np.ndarray | None, ragged: frozenset[Path]
 ) -> Batch:
-    batch = Batch._of(codec.decode(data)[0], length)
-    batch._meta, batch._offsets, batch._ragged = meta, offsets, ragged
-    return batch._copy()
+    if "episodes" in meta and meta["episodes"].dtype == object:  # 0.1.0 kept a write's keys under this name
+        meta["episode_keys"] = meta.pop("episodes")
+    return batch_of(ColumnSet(codec.decode(data)[0], length, Metadata(**meta), offsets, ragged).copy())

@@ -3,48 +3,63 @@
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstore._base.errors import RecordError
-from rollstore._batches.batch import Batch
-from rollstore._records.columns import OBJECT, bad_field, columns_of_records
-from rollstore._records.values import MISSING, Limits, as_array, as_mapping, size_of
-
-END_FLAGS = ("terminated", "truncated")
-_KEPT_METADATA = ("priorities", "versions", "groups", "group_sizes", "episodes")
+from rollstore._batches.batch import Batch, columns_of
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import bad_field, columns_of_records
+from rollstore._records.values import Limits, as_array, as_mapping
 
 
-def ready_to_write(data: Batch) -> Batch:
-    """A new batch with the metadata that a write keeps. It is checked, since callers can edit the arrays."""
-    batch, count = Batch._of(data._columns, data._length), data._length
-    meta = batch._meta = {name: data._metadata(name).copy() for name in _KEPT_METADATA if name in data._meta}
-    if "priorities" in meta:
-        finite_priorities(np.where(np.isnan(meta["priorities"]), 0, meta["priorities"]), count)
-    if "versions" in meta:
-        _whole_numbers("version", meta["versions"], count, absent=-1)
-    if "groups" in meta:
-        meta["groups"] = _keys("group", meta["groups"], count)
-    if "group_sizes" in meta:
-        meta["group_sizes"] = np.maximum(meta["group_sizes"], 0)
-    if "episodes" in meta and meta["episodes"].dtype != object:
-        meta["episodes"] = _episode_keys(data)
+class WriteOptions(msgspec.Struct, gc=False):
+    """The keywords of one `write`, not yet checked. None means that one was not given."""
+
+    version: Any = None
+    episode: Any = None
+    priority: Any = None
+    group: Any = None
+    group_size: Any = None
+    key: Any = None
+    timeout: Any = None
+
+
+def ready_to_write(data: ColumnSet) -> ColumnSet:
+    """The same records with the metadata that a write keeps. It is checked, since callers can edit it."""
+    batch, count, given = ColumnSet(data.columns, data.length), data.length, data.meta
+    meta = batch.meta
+    if given.priorities is not None:
+        meta.priorities = priorities = data.metadata("priorities").copy()
+        finite_priorities(np.where(np.isnan(priorities), 0, priorities), count)
+    if given.versions is not None:
+        meta.versions = _whole_numbers("version", given.versions, count, absent=-1)
+    if given.groups is not None:
+        meta.groups = _keys("group", given.groups, count)
+    if given.group_sizes is not None:
+        meta.group_sizes = np.maximum(given.group_sizes, 0)
+    if given.episode_keys is not None or given.episodes is not None:
+        meta.episode_keys = _episode_keys(data) if given.episode_keys is None else given.episode_keys.copy()
+        meta.episodes, meta.steps, meta.previous_steps = given.episodes, given.steps, given.previous_steps
     return batch
 
 
-def _episode_keys(read: Batch) -> np.ndarray:
+def _episode_keys(read: ColumnSet) -> np.ndarray:
     """As bytes, the episodes of a batch that was read cannot meet the caller's own int and str keys."""
-    order = np.argsort(read.episodes, kind="stable")
-    episodes, ids = read.episodes[order], read.ids[order]
+    order = np.argsort(read.metadata("episodes"), kind="stable")
+    episodes, ids = read.metadata("episodes")[order], read.metadata("ids")[order]
     shuffled = ((np.diff(episodes) == 0) & (np.diff(ids) <= 0) & (episodes[1:] >= 0)).any()
-    if read._offsets is None and (shuffled or not np.isnan(read.probabilities).all()):
+    if read.offsets is None and (shuffled or not np.isnan(read.metadata("probabilities")).all()):
         return np.full(len(read), None)  # linking these would invent an order of steps
-    pairs = zip(read._metadata("origins").tolist(), read.episodes.tolist(), strict=True)
-    return np.array([None if number < 0 else b"%x-%d" % (origin, number) for origin, number in pairs], object)
+    pairs = zip(read.metadata("origins").tolist(), read.metadata("episodes").tolist(), strict=True)
+    return np.array(
+        [None if episode < 0 else b"%x-%d" % (origin, episode) for origin, episode in pairs], object
+    )
 
 
-def to_batch(data: Any, limits: Limits) -> Batch:
+def to_columns(data: Any, limits: Limits) -> ColumnSet:
     if isinstance(data, Batch):
-        return ready_to_write(data)
+        return ready_to_write(columns_of(data))
     if as_mapping(data) is not None:
         records = [data]
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
@@ -53,24 +68,27 @@ def to_batch(data: Any, limits: Limits) -> Batch:
         raise RecordError(
             f"write takes a record, a sequence of records or a Batch, got {type(data).__name__}"
         )
-    return Batch._of(columns_of_records(records, limits), len(records))
+    return ColumnSet(columns_of_records(records, limits), len(records))
 
 
-def attach_metadata(batch: Batch, priority: Any, version: Any, group: Any, size: Any, episode: Any) -> None:
-    meta, count = batch._meta, len(batch)
-    if priority is not None:
-        meta["priorities"] = finite_priorities(priority, count)
-    if version is not None:
-        meta["versions"] = _whole_numbers("version", version, count, absent=-1)
-    if group is not None:
-        meta["groups"] = _keys("group", group, count)
-        meta.pop("group_sizes", None)
-    if size is not None:
-        if "groups" not in meta:
+def attach_metadata(batch: ColumnSet, options: WriteOptions) -> None:
+    meta, count = batch.meta, batch.length
+    if options.priority is not None:
+        meta.priorities = finite_priorities(options.priority, count)
+    if options.version is not None:
+        meta.versions = _whole_numbers("version", options.version, count, absent=-1)
+    if options.group is not None:
+        meta.groups, meta.group_sizes = _keys("group", options.group, count), None
+    if options.group_size is not None:
+        if meta.groups is None:
             raise RecordError("group_size needs a group. Nothing was written.")
-        meta["group_sizes"] = _whole_numbers("group_size", size, count, absent=0)
-    if episode is not None:
-        meta["episodes"] = _keys("episode", episode, count)
+        meta.group_sizes = _whole_numbers("group_size", options.group_size, count, absent=0)
+    if options.episode is not None:
+        keys = _keys("episode", options.episode, count)
+        # Keys that join several episodes that were read are an order to link them.
+        if meta.steps is not None and len(set(keys)) != len(set(batch.metadata("episode_keys"))):
+            meta.steps = meta.previous_steps = None
+        meta.episode_keys = keys
 
 
 def _one_or_each(name: str, value: Any, count: int, dtype: Any = None) -> np.ndarray:
@@ -138,47 +156,3 @@ def record_ids(ids: Any) -> np.ndarray:
     if array.size and array.dtype.kind not in "iu":
         raise RecordError(f"ids must be whole numbers, got dtype {array.dtype}. Nothing was changed.")
     return array.astype(np.int64).reshape(-1)
-
-
-def measure(batch: Batch, limits: Limits) -> np.ndarray:
-    """Payload bytes of each record, or one number for all. Refuses records past the limits."""
-    fixed, varying = 0, []
-    for column in batch._columns.values():
-        if column.kind == OBJECT:
-            varying.append(list(map(size_of, column.values)))
-        else:
-            fixed += column.values.nbytes // batch._length
-    sizes = np.sum(varying, axis=0) + fixed if varying else np.array([fixed])
-    if (sizes.max() if varying else fixed) > limits.record_bytes:
-        reason = f"{sizes.max():,} bytes is more than limits.record_bytes = {limits.record_bytes:,}"
-        raise bad_field(int(sizes.argmax()), (), reason)
-    if len(batch._columns) > limits.fields:
-        counts = sum(column.present().astype(int) for column in batch._columns.values())
-        if np.max(counts) > limits.fields:
-            raise bad_field(int(np.argmax(counts)), (), f"more than limits.fields = {limits.fields} fields")
-    return sizes
-
-
-def flag(batch: Batch, name: str) -> np.ndarray:
-    """An end flag of each record; false where it is missing."""
-    column = batch._columns.get((name,))
-    if column is None:
-        return np.zeros(len(batch), bool)
-    if column.kind != OBJECT and column.values.size == len(batch) and column.values.dtype.kind in "biuf":
-        return column.values.reshape(-1).astype(bool)
-    items = [np.asarray(False if item is MISSING or item is None else item) for item in column.items()]
-    for index, item in enumerate(items):
-        if item.size != 1 or item.dtype.kind not in "biuf":
-            raise bad_field(index, (name,), f"a step of an episode needs one flag, got {item!r}")
-    return np.array([bool(item) for item in items], bool)
-
-
-def lacking(batch: Batch, names: Iterable[str]) -> np.ndarray:
-    """A mask of the records in which one of the fields is missing or None."""
-    mask = np.zeros(len(batch), bool)
-    for name in names:
-        mask |= ~batch.present(name)
-        column = batch._columns.get(batch._path(name) or ())
-        if column is not None and column.kind == OBJECT:
-            mask |= np.array([item is None for item in column.values], bool)
-    return mask

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -15,12 +14,11 @@ from rollstore._base.secrets import redact
 from rollstore._cli.looking import BufferArgument, NameOption
 from rollstore._cli.output import AsJson, print_json, printable
 from rollstore._config.config import StorageConfig, make_config
-from rollstore._engine.logged import LoggedReplica
-from rollstore._engine.opening import no_such_buffer, open_replica
+from rollstore._engine.opening import no_such_buffer, open_backend
 from rollstore._extensions.registry import find_backend
 from rollstore._repair import verification
 from rollstore._repair.salvage import salvage
-from rollstore._repair.verification import Findings, Reader
+from rollstore._repair.verification import Findings, Inspector
 from rollstore.plugins import open_argument
 
 _Destination = Annotated[
@@ -37,11 +35,11 @@ def verify(
     config = _config(buffer, name, create=False)
     report: dict[str, Any] = {"name": config.name}
     try:
-        with _reader(config) as reader:
-            findings = verification.verify(reader)
+        with _inspector(config) as inspector:
+            findings = verification.verify(inspector)
             report |= _described(findings)
             if dest is not None:
-                report["salvage"] = _salvage(reader, findings, _destination(dest, config.name))
+                report["salvage"] = _salvage(inspector, findings, _destination(dest, config.name))
     except CorruptionError as error:
         report |= {"intact": False, "problems": [*report.get("problems", []), str(error)]}
     if as_json:
@@ -76,20 +74,19 @@ def _destination(argument: str, name: str) -> StorageConfig:
 
 
 @contextlib.contextmanager
-def _reader(config: StorageConfig) -> Iterator[Reader]:
+def _inspector(config: StorageConfig) -> Iterator[Inspector]:
     if config.shards > 1:
         raise ConfigError("verify reads one stored buffer: give a shard's own name, without shards")
-    # It has read nothing yet, and is never asked to.
-    replica = open_replica(config, find_backend(config.storage_type or ""), time.monotonic)
+    backend, caller = open_backend(config, find_backend(config.storage_type or ""))
     try:
-        if not isinstance(replica, LoggedReplica):
+        if backend.sharing == "private":
             raise ConfigError(f"a {config.storage_type!r} buffer stores nothing that could be verified")
-        reader = Reader(replica.backend, replica.storage)
-        if next(reader.headers(), None) is None:
-            raise no_such_buffer(replica, config)
-        yield reader
+        inspector = Inspector(backend, caller)
+        if next(inspector.headers(), None) is None:
+            raise no_such_buffer(backend, caller)
+        yield inspector
     finally:
-        replica.close()
+        caller.call_once(backend.close)
 
 
 def _described(findings: Findings) -> dict[str, Any]:
@@ -97,17 +94,17 @@ def _described(findings: Findings) -> dict[str, Any]:
     return {
         "intact": not findings.problems,
         "problems": findings.problems,
-        "log_entries": len(history.headers),
+        "log_entries": len(history.log),
         "records": history.state.records.table.count if history.whole else None,
         "damaged_records": findings.damaged_records,
         "unknown_after": None if history.whole else history.state.position,
     }
 
 
-def _salvage(reader: Reader, findings: Findings, dest: StorageConfig) -> dict[str, Any]:
+def _salvage(inspector: Inspector, findings: Findings, dest: StorageConfig) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
         snapshot = os.path.join(folder, "salvaged")
-        records, bare = salvage(reader, findings.history, snapshot)
+        records, bare = salvage(inspector, findings.history, snapshot)
         restore(snapshot, dest).close()
     return {"path": redact(dest.path), "name": dest.name, "records": records, "without_metadata": bare}
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,11 +15,13 @@ from rollstore._base.errors import ConfigError
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
 from rollstore._config.files import CONFIG_SUFFIXES, load_config
-from rollstore._format import settings as _settings
+from rollstore._config.settings import STORED, checked, convert
+from rollstore._format.settings import Count
 from rollstore._records.values import Limits
 
 _TYPE_OF_SUFFIX = {".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".duckdb": "duckdb"}
 _TYPE_OF_SCHEME = {"postgres": "postgresql", "rediss": "redis", "mariadb": "mysql"}
+_SCHEME = re.compile(r"[\w+.-]+")
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 _HANDLE_SETTINGS: dict[str, Any] = {
     "storage_type": str | None,
@@ -31,7 +34,7 @@ _HANDLE_SETTINGS: dict[str, Any] = {
     "cache_bytes": _Natural,
     "wrap_in_ray": bool,
     "ray_namespace": str | None,
-    "shards": _settings.Count,
+    "shards": Count,
 }
 
 
@@ -76,11 +79,11 @@ class StorageConfig:
     shards: int = 1
 
     def __post_init__(self) -> None:
-        values = _settings.checked(stored_settings(self))
+        values = checked(stored_settings(self))
         for name, expected in _HANDLE_SETTINGS.items():
             value = getattr(self, name)
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            values[name] = _settings.convert(name, value, expected)
+            values[name] = convert(name, value, expected)
         for name, value in values.items():
             object.__setattr__(self, name, value)
         limits_of(self)
@@ -102,11 +105,11 @@ Target = str | os.PathLike[str] | Mapping[str, Any] | StorageConfig
 
 def stored_settings(config: StorageConfig) -> dict[str, Any]:
     """The stored settings that the config gives a value for."""
-    return {name: value for name in _settings.STORED if (value := getattr(config, name)) is not None}
+    return {name: value for name in STORED if (value := getattr(config, name)) is not None}
 
 
 def limits_of(config: StorageConfig) -> Limits:
-    limits: Limits = _settings.convert("limits", config.limits, Limits)
+    limits: Limits = convert("limits", config.limits, Limits)
     return limits
 
 
@@ -140,7 +143,8 @@ def _is_config_file(path: str, settings: Mapping[str, Any]) -> bool:
     if not path.lower().endswith(".json"):
         return path.lower().endswith(CONFIG_SUFFIXES)
     file, content = Path(path).expanduser(), None
-    if not settings.get("storage_type") and not os.path.exists(f"{file}.rollstore"):
+    bookkeeping = [file.parent / f"{dot}{file.name}.rollstore" for dot in ("", ".")]
+    if not settings.get("storage_type") and not any(os.path.exists(folder) for folder in bookkeeping):
         with contextlib.suppress(OSError, ValueError, RecursionError):
             content = json.loads(file.read_bytes()) if file.stat().st_size < 1 << 20 else None
     return isinstance(content, dict) and bool(content.keys() & {"path", "storage_type"})
@@ -153,7 +157,7 @@ def _storage_type(path: str | None) -> str:
     suffix = os.path.splitext(path)[1].lower()
     if suffix in (".jsonl", ".json") and scheme not in _TYPE_OF_SUFFIX.values():
         return "jsonl"
-    if separator:
+    if separator and _SCHEME.fullmatch(scheme):
         scheme = scheme.partition("+")[0].lower()
         return _TYPE_OF_SCHEME.get(scheme, scheme)
     if suffix in _TYPE_OF_SUFFIX:

@@ -7,6 +7,10 @@ from typing import Any
 from rollstore._base.errors import ConfigError
 
 DIVIDED = ("capacity", "max_bytes", "max_groups", "min_size")
+NO_SNAPSHOTS = (
+    "a buffer with shards has no snapshots, since its shards share no moment in time: copy its records "
+    "with scan and write, or use durable storage"
+)
 _SHARD_NAME = re.compile(r"(.*) \[shard \d+ of (\d+)\]", re.DOTALL)
 
 
@@ -34,6 +38,12 @@ def whole_of(settings: Mapping[str, Any], shards: int) -> dict[str, Any]:
 
 def stored_name(name: str, shard: int, shards: int) -> str:
     return name if shards == 1 else f"{name} [shard {shard + 1} of {shards}]"
+
+
+def buffer_name(stored: str) -> str:
+    """The reverse of `stored_name`, for a shard."""
+    match = _SHARD_NAME.fullmatch(stored)
+    return match[1] if match else stored
 
 
 def refuse_other_division(name: str, shards: int, stored_names: Iterable[str]) -> None:

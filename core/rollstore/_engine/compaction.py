@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rollstore._format import checkpoint, entries
 from rollstore._format.state.state import State
 from rollstore._storage.backend import Backend
-from rollstore._storage.caller import Storage
-from rollstore._storage.chunk import Chunk
+from rollstore._storage.caller import Caller
+from rollstore._storage.chunk import Chunk, content_of
 
 _PIECE_BYTES = 8 << 20
 _ENTRY_WEIGHT = 4096  # replaying an entry takes about as long as loading this much of a checkpoint
@@ -23,17 +23,17 @@ def checkpoint_of(state: State, restores: bool = False) -> tuple[entries.Checkpo
 
 def state_in(pieces: Sequence[Chunk | None], what: str) -> State | None:
     """None if a piece is missing."""
-    contents = [piece._content for piece in pieces if piece is not None and isinstance(piece._content, bytes)]
+    contents = [content for content in map(content_of, pieces) if isinstance(content, bytes)]
     return checkpoint.load(b"".join(contents), what) if len(contents) == len(pieces) else None
 
 
 class Compaction:
-    """The handle that frees a chunk drops it. In case that one dies, so does the next to compact."""
+    """The handle whose entry frees a chunk drops it. Since that one may die, the next to compact does too."""
 
     least_entries = 1000
 
-    def __init__(self, backend: Backend, storage: Storage) -> None:
-        self._backend, self._storage = backend, storage
+    def __init__(self, backend: Backend, caller: Caller) -> None:
+        self._backend, self._caller = backend, caller
         self._freed: list[tuple[int, list[str]]] = []  # by anyone since the checkpoint, with the position
         self._own: list[str] = []
         self._own_bytes = 0
@@ -61,14 +61,15 @@ class Compaction:
 
     def _drop(self, keys: list[str]) -> None:
         for start in range(0, len(keys), _KEYS_PER_DROP):
-            self._storage.call_once(self._backend.drop, keys[start : start + _KEYS_PER_DROP])
+            self._caller.call_once(self._backend.drop, keys[start : start + _KEYS_PER_DROP])
 
     def is_due(self, state: State, own_position: int) -> bool:
-        """It falls to whoever appends one certain entry, so that handles do not all do it at once."""
+        """Only the handle whose entry is exactly at the limit compacts, so that handles do not all do it at
+        once. If that one fails, any handle does once the log is half as long again."""
         allowed = max(self.least_entries, state.checkpoint_size // _ENTRY_WEIGHT)
         overdue = own_position - state.checkpoint_covers - allowed
         return overdue == 0 or overdue > allowed // 2
 
     def trim(self, covers: int) -> None:
         # The margin spares handles that are only a little behind from loading the checkpoint.
-        self._storage.call_once(self._backend.trim, max(covers - self.least_entries // 4, 1))
+        self._caller.call_once(self._backend.trim, max(covers - self.least_entries // 4, 1))

@@ -1,109 +1,91 @@
-"""What a handle needs from its engine, whether that runs in this process or in a Ray actor."""
+"""What a handle needs from its engine, whether that runs in this process or in a server."""
 
-from collections.abc import Generator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 
-from rollstore._batches.batch import Batch
+from rollstore._base.waiting import Steps, T
+from rollstore._batches.intake import WriteOptions
 from rollstore._format.settings import Settings
+from rollstore._records.column_set import ColumnSet
+from rollstore._selection.read import Read
 from rollstore._storage.backend import Sharing
-
-T = TypeVar("T")
-
-
-class Pause(Protocol):
-    """Ends when it is worth trying again. Threads block on it and coroutines await it."""
-
-    def block(self) -> None: ...
-
-    async def wait(self) -> None: ...
-
-
-Steps = Generator[Pause, None, T]
-"""A call that may have to wait, written once for threads and coroutines. Closing it cancels the call."""
 
 Reason = Literal["requeued", "failed", "unseen"]
 
 
-class Read(NamedTuple):
-    n: int
-    strategy: Any
-    unit: Any
-    min_version: int | None
-    subscription: str = "default"
-    partial: bool = False
-    seed: int | None = None  # in place of the handle's random state
+class Found(NamedTuple):
+    """What a read gives."""
+
+    lease: Any  # for `ack` and `give_back`; None for a sample, and for a lease of nothing
+    batch: ColumnSet
 
 
-class Engine(Protocol):
+class Command(msgspec.Struct, Generic[T]):
+    """An operation that never waits, as plain data. So it runs the same here, in a server and on shards."""
+
+    slow: ClassVar[bool] = False  # it takes the lock itself when it needs it, and a server gives it a thread
+
+    def run(self, engine: Any) -> T:
+        """Do it on a `LocalEngine`. After a lost reply it may run twice."""
+        raise NotImplementedError
+
+    def for_shards(self, shards: int) -> "dict[int, Command[T]]":
+        """What each shard has to run. By default all run the same."""
+        return dict.fromkeys(range(shards), self)
+
+    def merged(self, results: list[T]) -> T:
+        """One result from those of the shards, in which the ids are already those of the whole buffer."""
+        return results[0]
+
+
+class Engine(ABC):
     """Thread-safe. Arguments are already checked; timeouts are seconds, or infinity."""
 
-    @property
-    def does_io(self) -> bool:
-        """Whether calls are too slow to run on an event loop."""
+    does_io: bool
+    """Whether calls are too slow to run on an event loop."""
+
+    shared_path: str | None
+    """The path at which another handle finds this buffer; None if it cannot."""
+
+    sharing: Sharing
 
     @property
-    def shared_path(self) -> str | None:
-        """The path at which another handle finds this buffer; None if it cannot."""
-
-    @property
-    def sharing(self) -> Sharing: ...
-
-    @property
+    @abstractmethod
     def settings(self) -> Settings:
         """As last seen."""
 
-    def write_quickly(self, data: Any, version: Any, episode: Any) -> np.ndarray | None:
-        """Store unchecked data if that needs no checks, I/O or waiting; else return None."""
+    def stage(self, data: Any, options: WriteOptions) -> np.ndarray | None:
+        """Store unchecked data if that needs no checks, I/O or waiting. Otherwise return None."""
+        return None
 
-    def sample_quickly(self, n: int) -> Batch | None:
-        """A uniform sample of single records, if that needs no index or waiting; else None."""
-
+    @abstractmethod
     def write(
-        self, batch: Batch, sizes: np.ndarray, key: int | str | None, timeout: float
+        self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float
     ) -> Steps[np.ndarray]:
-        """Store a batch with its metadata. `sizes` is what `intake.measure` gives."""
+        """Store a batch with its metadata. `sizes` is what `measure` gives."""
 
-    def lease(self, read: Read, timeout: float) -> Steps[tuple[Any, Batch]]:
-        """A token for `ack` and `give_back` (None for an empty lease), and the records."""
+    @abstractmethod
+    def read(self, read: Read, timeout: float) -> Steps[Found]: ...
 
-    def sample(self, read: Read, timeout: float) -> Steps[Batch]: ...
+    @abstractmethod
+    def execute(self, command: Command[T]) -> T: ...
 
+    @abstractmethod
     def ack(self, leases: Sequence[Any]) -> None: ...
 
+    @abstractmethod
     def give_back(self, lease: Any, reason: Reason, delay: float) -> None: ...
 
+    @abstractmethod
     def change_writers(self, change: int) -> int: ...
 
-    def update_priorities(self, ids: np.ndarray, priorities: np.ndarray) -> None: ...
-
-    def delete(self, ids: np.ndarray) -> int: ...
-
-    def requeue(self, ids: np.ndarray) -> int: ...
-
-    def set_aside(self) -> Batch: ...
-
-    def ids(self) -> np.ndarray:
-        """Of the stored records, oldest first."""
-
-    def fetch(self, ids: np.ndarray, cache: bool) -> Batch:
-        """Those of the records that are still stored, without counting a use."""
-
-    def evictions(self) -> np.ndarray:
-        """The ids that this handle's writes have evicted since the last call. The first call starts it."""
-
-    def size(self) -> int: ...
-
-    def stats(self) -> dict[str, Any]: ...
-
-    def reconfigure(self, changes: dict[str, Any]) -> None: ...
-
-    def compact(self) -> None: ...
-
-    def snapshot(self, path: str) -> None: ...
-
+    @abstractmethod
     def destroy(self) -> None:
         """Remove the buffer from its storage, and close."""
 
+    @abstractmethod
     def close(self) -> None: ...

@@ -1,258 +1,254 @@
 """The replica of a buffer in shared or durable storage. It learns everything by replaying the log."""
 
-import threading
-import time
-from collections.abc import Callable, Container, Sequence
+import functools
+from collections.abc import Container, Sequence
 
 import numpy as np
 
-from rollstore._base.errors import BackendError, CorruptionError, RollstoreError
-from rollstore._base.waiting import logger
-from rollstore._batches.batch import Batch
+from rollstore._base.errors import BackendError, CorruptionError, ReplacedError, RollstoreError
+from rollstore._base.logs import logger
+from rollstore._engine import uploading
 from rollstore._engine.compaction import Compaction, checkpoint_of, state_in
-from rollstore._engine.replica import RecordsRemoved, Replica
-from rollstore._format import entries
-from rollstore._format.entries import Checkpoint, Header, chunk_keys, decode_header
-from rollstore._format.state.state import EntryId, Outcome, State
-from rollstore._payloads.memory import Pools
-from rollstore._payloads.stored import Loader, MissingChunk, chunk_lengths, split
+from rollstore._engine.log_reading import PAGE, all_headers, checkpoints_in, decoded
+from rollstore._engine.repacking import Repacking
+from rollstore._engine.replica import NextHeader, RecordsRemoved, Replica
+from rollstore._engine.timers import Timers
+from rollstore._format import entries, envelope
+from rollstore._format.entries import Checkpoint, Header, chunk_keys
+from rollstore._format.snapshot import Snapshot
+from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._payloads.interface import MissingChunk
+from rollstore._payloads.stored import StoredPayloads
+from rollstore._records.column_set import ColumnSet
 from rollstore._storage.backend import Backend
-from rollstore._storage.caller import Storage
+from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk
-from rollstore._tables.table import GONE, Rows
 
-_PAGE = 1024
-_FOLLOWER_LINGERS = 1.0
 Page = Sequence[tuple[int, bytes]]
 
 
 class LoggedReplica(Replica):
     does_io = True
+    payloads: StoredPayloads
 
     def __init__(
-        self, backend: Backend, storage: Storage, cache_bytes: int, clock: Callable[[], float]
+        self, backend: Backend, caller: Caller, timers: Timers, served: bool, cache_bytes: int
     ) -> None:
-        super().__init__(backend, clock)
-        self.storage = storage
-        self.compaction = Compaction(backend, storage)
-        self._cache_bytes = cache_bytes
-        self._loader = Loader(backend, storage, self.pools, cache_bytes)
+        super().__init__(backend, caller, timers)
+        self.compaction, self._repacking = Compaction(backend, caller), Repacking()
+        self._new_payloads = functools.partial(
+            StoredPayloads, backend=backend, caller=caller, cache_bytes=cache_bytes, lends=served
+        )
+        self.payloads = self._new_payloads(self.state)
         self._last_header = b""
         self._torn = False  # replay was interrupted, so the state cannot be trusted
+        self._gives_long_pages = False
         self._own: EntryId | None = None
         self._own_position = 0
-        self._closed = False
-        self._follower: threading.Thread | None = None
-        self._follower_lock = threading.Lock()
-        self._someone_waits = threading.Event()
 
     def sync(self) -> None:
         self._start_over_if_torn()
-        self._follow(self.storage.call(self.backend.headers, self.state.position, _PAGE))
+        self._follow(self._page())
 
-    def commit(self, header: Header, batch: Batch | None = None) -> Outcome:
-        chunks = []
-        if batch is not None and isinstance(header.entry, entries.Write):
-            header.entry.chunks = chunk_lengths(len(batch), header.entry.sizes)
-            chunks = [Chunk(part) for part in split(batch, header.entry.chunks)]
-        return self.append(header, chunks)
-
-    def append(self, header: Header, chunks: list[Chunk]) -> Outcome:
+    def append(self, header: Header, chunks: list[Chunk], least_version: int = 1) -> Outcome:
         self._start_over_if_torn()
-        self._own = EntryId(header.handle, header.number)
+        self._own = EntryId(header.handle, header.sequence)
         keyed = dict(zip(chunk_keys(*self._own, len(chunks)), chunks, strict=True))
-        data = entries.encode_header(header)
+        version = max(self.state.format, header.entry.needs_format(), least_version)
+        data = entries.encode_header(header, version)
         while (page := self._send(data, keyed)) is None:
             self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
-        self._follow(page)
-        if isinstance(header.entry, entries.Leave):
-            return 0
+        self._follow(page, until=data)
         handle = self.state.handles.get(header.handle)
-        if handle is None or handle.number != header.number:
-            raise CorruptionError(
-                f"{self.storage.label}: the log lacks an entry that was just appended to it"
-            )
-        return handle.outcome
+        if handle is not None and handle.sequence == header.sequence:
+            return handle.outcome
+        if handle is None and isinstance(header.entry, entries.Leave):
+            return 0
+        if version < self.state.format:
+            return Refusal.OUTDATED
+        raise CorruptionError(f"{self.caller.label}: the log lacks an entry that was just appended to it")
 
     def _send(self, data: bytes, chunks: dict[str, Chunk]) -> Page | None:
         if not self.state.position:
-            return self.storage.call(self.backend.append_and_read, data, chunks, 0, _PAGE)
+            return self.caller.call(self.backend.append_and_read, data, chunks, 0, PAGE)
         known = (self.state.position, self._last_header)
-        return self.storage.call(self.backend.append_after, known, data, chunks, _PAGE)
+        return self.caller.call(self.backend.append_after, known, data, chunks, PAGE)
 
-    def tidy(self, next_header: Callable[[entries.Entry], Header], at_once: bool = False) -> None:
-        try:
-            if at_once or self.compaction.is_due(self.state, self._own_position):
-                self.compaction.drop_all()
-                entry, pieces = checkpoint_of(self.state)
-                if self.append(next_header(entry), pieces) == 0:
-                    self.compaction.trim(entry.covers)
-                self.compaction.drop_own(at_once=True)
-            self.compaction.drop_own()
-            if at_once:
-                self.storage.call_once(self.backend.shrink)
-        except BackendError as error:
-            if at_once:
-                raise
-            logger.warning("Could not free space, and will try again: %s", error)
+    def restore(self, snapshot: Snapshot, next_header: NextHeader) -> bool:
+        return uploading.upload(self, snapshot, next_header, self.append)
 
-    def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
+    def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         try:
-            return self._loader.payloads(self.state, rows, cache, only)
+            return self.payloads.gather(rows, fields, cache)
         except MissingChunk as missing:
             self.sync()
-            stored = missing.ids[self.state.records.table.find(missing.ids) != GONE]
-            if len(stored):
-                where = f"chunk {missing.key}, which holds record {stored[0]}"
-                raise CorruptionError(f"{self.storage.label}: {where}, is missing") from None
+            if missing.key in self.state.chunks.bytes_by_key():
+                raise CorruptionError(f"{self.caller.label}: chunk {missing.key} is missing") from None
             raise RecordsRemoved from None
 
-    def removing(self, rows: Rows) -> None:
-        self._loader.forget(self.state, rows)
+    def tidy(self, next_header: NextHeader, after: entries.Entry) -> None:
+        try:
+            # Repacking needs format 2, and a reader must not lock an older release out.
+            if self.state.format > 1 or isinstance(after, entries.Write | entries.Delete):
+                self._repacking.run_if_due(self, self.payloads, next_header)
+            if self.compaction.is_due(self.state, self._own_position):
+                self._checkpoint(next_header)
+            self.compaction.drop_own()
+        except BackendError as error:
+            logger.warning("Could not free space, and will try again: %s", error)
+
+    def compact(self, next_header: NextHeader) -> None:
+        self._repacking.run_if_due(self, self.payloads, next_header, asked=True)
+        self._checkpoint(next_header)
+        self.caller.call_once(self.backend.shrink)
+
+    def _checkpoint(self, next_header: NextHeader) -> None:
+        self.compaction.drop_all()
+        entry, pieces = checkpoint_of(self.state)
+        if self.append(next_header(entry), pieces) == 0:
+            self.compaction.trim(entry.covers)
+        self.compaction.drop_own(at_once=True)
 
     def destroy(self) -> None:
-        self.storage.call_once(self.backend.destroy)
-        self.compaction = Compaction(self.backend, self.storage)  # nothing is left to drop
+        try:
+            self.sync()
+        except ReplacedError:
+            if self.caller.call(self.backend.headers, 0, 1):  # another buffer has the name now
+                raise
+        except CorruptionError:
+            pass  # a damaged buffer can be removed too
+        self.caller.call_once(self.backend.destroy)
+        self.compaction = Compaction(self.backend, self.caller)  # nothing is left to drop
 
     def close(self) -> None:
-        self._closed = True
-        self._someone_waits.set()
-        with self._follower_lock:  # or it might not have started yet
-            follower = self._follower
-        if follower:
-            follower.join()
+        self.watcher.stop()
         with self.lock:
             try:
                 self.compaction.drop_own(at_once=True)
             except BackendError as error:
                 logger.warning("Could not free space: %s", error)
-            self.storage.call_once(self.backend.close)
+            except CorruptionError:
+                pass  # the buffer is gone, and its chunks with it
+            self.caller.call_once(self.backend.close)
 
-    def _follow(self, page: Page) -> None:
-        """Replay a page that starts at the last header applied, and the pages after it."""
+    def watch(self) -> float | None:
+        """One thread follows the log for all who wait, so that coroutines hold no threads."""
+        if not self.changes.waiters:
+            return super().watch()
+        try:
+            self.caller.call_once(self.backend.wait, self.state.position, 0.25)
+            with self.lock:
+                self.sync()
+        except RollstoreError:
+            self.changes.notify()  # each waiter meets the error itself, or finds it gone
+            raise
+        return 0
+
+    def _page(self) -> Page:
+        """The log from the last entry that was applied, so that it shows whether it is still the same log."""
+        page = self.caller.call(self.backend.headers, self.state.position, PAGE)
+        if len(page) == 1 and not self._gives_long_pages:
+            return [*page, *self.caller.call(self.backend.headers, page[0][0] + 1, PAGE)]
+        self._gives_long_pages |= len(page) > 1
+        return page
+
+    def _follow(self, page: Page, until: bytes | None = None) -> None:
+        """Replay this page and the next ones, until one brings nothing new or holds the header `until`."""
         before = self.state.position
+        self.timers.note_look(self.state)
         try:
             while True:
                 position = self.state.position
                 if page and page[0][0] > max(position, 1):
                     self._reload()
                 elif position and (not page or page[0][0] != position or page[0][1] != self._last_header):
-                    raise CorruptionError(
-                        f"{self.storage.label}: log entry {position} is no longer what this handle read. "
-                        "The storage was removed or went back to an older state; open it again"
-                    )
-                elif self._replay(page[1:] if position else page) and len(page) < _PAGE:
-                    return
-                page = self.storage.call(self.backend.headers, self.state.position, _PAGE)
+                    raise self._replaced()
+                else:
+                    news = page[1:] if position else page
+                    if not news and until is None:
+                        return
+                    if self._replay(news) and any(data == until for _, data in reversed(news)):
+                        return
+                    until = until if news else None
+                page = self._page()
         finally:
             if self.state.position != before:
                 self.changes.notify()
+            self._note_look()
+
+    def _replaced(self) -> ReplacedError:
+        return ReplacedError(
+            f"{self.caller.label}: log entry {self.state.position} is no longer what this handle read. "
+            "The storage was removed or went back to an older state; open it again"
+        )
 
     def _replay(self, page: Page) -> bool:
         """Returns False if it loaded a checkpoint instead of finishing."""
         for position, data in page:
             state = self.state
             if position != state.position + 1:
-                raise CorruptionError(f"{self.storage.label}: log entry {state.position + 1} is missing")
-            header = self._decode(data, position)
-            entry = header.entry
+                raise CorruptionError(f"{self.caller.label}: log entry {state.position + 1} is missing")
+            header = decoded(data, position, self.caller)
+            entry, version = header.entry, envelope.version_of(data)
             if type(entry) is Checkpoint and not state.revision and entry.covers + 1 == position:
-                self._reload()
+                self._reload()  # a restore: the buffer starts from this checkpoint
                 return False
-            size, self._torn = state.records.bytes, True
-            self._apply(header)
+            size, self._torn = state.chunks.stored_bytes, True
+            self._apply(header, version)
             self._last_header, self._torn = data, False
-            own = (header.handle, header.number) == self._own
+            own = (header.handle, header.sequence) == self._own
             if own:
                 self._own_position = position
             if type(entry) is Checkpoint:
                 self.compaction.note_checkpoint(state.checkpoint_covers)
             if freed := state.chunks.freed:
                 state.chunks.freed = []
-                size = abs(size - state.records.bytes) or state.records.bytes // max(
-                    state.chunks.table.count, 1
-                )
-                self.compaction.note_freed(position, freed, own, size)
+                # An entry that adds about as much as it frees is taken to free a chunk of the usual size.
+                usual = state.records.bytes // max(state.chunks.runs.table.count, 1)
+                self.compaction.note_freed(position, freed, own, max(size - state.chunks.stored_bytes, usual))
         return True
-
-    def _decode(self, data: bytes, position: int) -> Header:
-        try:
-            return decode_header(data, position)
-        except RollstoreError as error:
-            raise type(error)(f"{self.storage.label}: {error}") from None
 
     def _reload(self) -> None:
         """Load the newest checkpoint. Another handle may replace it meanwhile, so try while it changes."""
         tried = None
         while True:
-            headers, checkpoints = self._read_all()
-            header, entry = max(
-                checkpoints, key=lambda c: (not c[1].restores, c[1].covers), default=(None, None)
+            log = {
+                at: (decoded(data, at, self.caller), data)
+                for at, data in all_headers(self.backend, self.caller)
+            }
+            entry, header = max(
+                checkpoints_in(log), key=lambda c: (not c[0].restores, c[0].covers), default=(None, None)
             )
             if header is None or entry is None or header == tried:
                 raise CorruptionError(
-                    f"{self.storage.label}: the log starts at entry {min(headers, default=0)}, and the "
+                    f"{self.caller.label}: the log starts at entry {min(log, default=0)}, and the "
                     "checkpoint of what came before is missing"
                 )
-            pieces = self.storage.call(
-                self.backend.load, chunk_keys(header.handle, header.number, entry.pieces)
+            pieces = self.caller.call(
+                self.backend.load, chunk_keys(header.handle, header.sequence, entry.pieces)
             )
-            state = state_in(pieces, f"{self.storage.label}: the checkpoint")
-            if state is not None and entry.covers in headers:
-                if state.position <= self.state.position and self.state.revision:
-                    raise CorruptionError(f"{self.storage.label}: log entry {self.state.position} is missing")
+            state = state_in(pieces, f"{self.caller.label}: the checkpoint")
+            if state is not None and entry.covers in log:
+                self._check_same_buffer(state)
                 self.adopt(state)
-                self._last_header = headers[entry.covers]
+                self._last_header = log[entry.covers][1]
                 return
             tried = header
 
-    def _read_all(self) -> tuple[dict[int, bytes], list[tuple[Header, Checkpoint]]]:
-        headers: dict[int, bytes] = {}
-        start = 0
-        while page := self.storage.call(self.backend.headers, start, _PAGE):
-            headers.update(page)
-            start = max(page[-1][0], start) + 1
-            if len(page) < _PAGE:
-                break
-        decoded = (self._decode(data, position) for position, data in headers.items())
-        return headers, [(header, header.entry) for header in decoded if isinstance(header.entry, Checkpoint)]
+    def _check_same_buffer(self, loaded: State) -> None:
+        own = self.state
+        if own.creator and loaded.creator and own.creator != loaded.creator:
+            raise self._replaced()
+        # A checkpoint of release 0.1.0 names no creator, but in one buffer these never go down.
+        if loaded.next_id < own.next_id or loaded.revision < own.revision or loaded.format < own.format:
+            raise self._replaced()
+        if loaded.position <= own.position and own.revision:
+            raise CorruptionError(f"{self.caller.label}: log entry {own.position} is missing")
+        loaded.creator = loaded.creator or own.creator
 
     def _start_over_if_torn(self) -> None:
         if self._torn:
             self.state = State()
             self.state.observer = self
-            self.pools = Pools(self.state.records.table)
-            self._loader = Loader(self.backend, self.storage, self.pools, self._cache_bytes)
+            self.payloads = self._new_payloads(self.state)
             self._torn = False
-
-    def _on_wait(self) -> None:
-        self._someone_waits.set()
-        with self._follower_lock:
-            if self._follower is None and not self._closed:
-                self._follower = threading.Thread(
-                    target=self._follow_for_waiters, name="rollstore-log", daemon=True
-                )
-                self._follower.start()
-
-    def _follow_for_waiters(self) -> None:
-        """One thread watches the log for all who wait, so that coroutines hold no threads."""
-        while not self._closed:
-            self._someone_waits.clear()
-            if (
-                not self.changes.waiters
-                and not self._closed
-                and not self._someone_waits.wait(_FOLLOWER_LINGERS)
-            ):
-                with self._follower_lock:
-                    if not self.changes.waiters:
-                        self._follower = None
-                        return
-            try:
-                if self.changes.waiters and not self._closed:
-                    self.storage.call_once(self.backend.wait, self.state.position, 0.25)
-                    with self.lock:
-                        self._start_over_if_torn()
-                        self._follow(self.storage.call_once(self.backend.headers, self.state.position, _PAGE))
-            except RollstoreError:
-                self.changes.notify()  # each waiter meets the error itself, or finds it gone
-                time.sleep(0.1)

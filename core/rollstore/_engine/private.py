@@ -1,27 +1,25 @@
 """The replica of a buffer that nobody else can open. It applies entries at once and encodes nothing."""
 
-from collections.abc import Callable, Container
-
-import numpy as np
-
 from rollstore._base.errors import CorruptionError
-from rollstore._base.signals import undisturbed
-from rollstore._batches.batch import Batch
-from rollstore._engine.replica import Replica
+from rollstore._engine.replica import NextHeader, Replica
+from rollstore._engine.timers import Timers
 from rollstore._format.entries import Header
-from rollstore._format.state.state import EntryId, Outcome, Refusal
+from rollstore._format.snapshot import Snapshot
+from rollstore._format.state.state import EntryId, Outcome
+from rollstore._payloads.memory import MemoryPayloads
 from rollstore._storage.backend import Backend
-from rollstore._tables.table import Rows
+from rollstore._storage.caller import Caller
+from rollstore._storage.chunk import Chunk
 
 
 class PrivateReplica(Replica):
     does_io = False
+    payloads: MemoryPayloads
 
-    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
-        super().__init__(backend, clock)
-        self._arriving: Batch | None = None
-        self._half_changed = False
-        self._parked: dict[EntryId, Batch] = {}
+    def __init__(self, backend: Backend, caller: Caller, timers: Timers, served: bool) -> None:
+        super().__init__(backend, caller, timers)
+        self.payloads = MemoryPayloads(self.state, lends=served)
+        self._served, self._half_changed = served, False
 
     def sync(self) -> None:
         if self._half_changed:
@@ -29,29 +27,22 @@ class PrivateReplica(Replica):
                 f"{self.backend.name!r} was interrupted in the middle of a change, and being in memory it "
                 "cannot be rebuilt"
             )
+        if self._served:
+            self._note_look()
 
-    def commit(self, header: Header, batch: Batch | None = None) -> Outcome:
+    def append(self, header: Header, chunks: list[Chunk]) -> Outcome:
         self.sync()
-        return undisturbed(self._commit, header, batch)
-
-    def _commit(self, header: Header, batch: Batch | None) -> Outcome:
-        self._arriving, self._half_changed = batch, True
-        outcome = self._apply(header)
-        if batch is not None and outcome == Refusal.PARKED:
-            self._parked[EntryId(header.handle, header.number)] = batch._copy()
-        elif len(self._parked) > len(self.state.parked):
-            self._parked = {entry_id: self._parked[entry_id] for entry_id in self.state.parked}
-        self._arriving, self._half_changed = None, False
+        self._half_changed = True
+        outcome = self._apply(header, max(self.state.format, header.entry.needs_format()))
+        self.payloads.finish(EntryId(header.handle, header.sequence))
+        self._half_changed = False
+        if self._served:
+            self._note_look()  # the entry may have started something to watch
         self.changes.notify()
         return outcome
 
-    def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
-        return self.pools.take(rows, only)
-
-    def admitted(self, entry_id: EntryId, rows: slice) -> None:
-        batch = self._parked.pop(entry_id, self._arriving)
-        assert batch is not None
-        self.pools.put(rows, batch, self.state.settings.capacity, self.state.settings.max_bytes)
-
-    def removing(self, rows: Rows) -> None:
-        self.pools.release(rows)
+    def restore(self, snapshot: Snapshot, next_header: NextHeader) -> bool:
+        self.adopt(snapshot.state)
+        for rows, batch in snapshot.parts():
+            self.payloads.fill(rows, batch)
+        return True

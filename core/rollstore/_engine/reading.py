@@ -1,35 +1,39 @@
 """Reads for one handle: leases, samples, and plain looks at stored records."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rollstore._base.errors import BackendError, ConfigError, RollstoreError, WaitTimeoutError
+from rollstore._base.errors import BackendError, ConfigError, RollstoreError
 from rollstore._base.names import unknown
-from rollstore._base.waiting import Deadline
-from rollstore._batches.batch import Batch
-from rollstore._engine.interface import Read, Steps, T
+from rollstore._base.waiting import Deadline, Steps
+from rollstore._engine.interface import Found
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
 from rollstore._format import entries
 from rollstore._format.rules.deliveries import stale_rows
-from rollstore._format.state.records import DELAYED, LEASED, READY, Subscription, shown_versions
-from rollstore._format.state.selections import Selection, for_lease, for_sample
+from rollstore._format.state.records import READY, Records, shown_versions
+from rollstore._format.state.selections import Selection, for_lease
+from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
-from rollstore._selection.decision import describe_shortfall, end_of_stream, refuse_hopeless
-from rollstore._selection.own_strategy import OwnStrategy
+from rollstore._selection.decision import Status, explain, gives_up, least_units, status_of
 from rollstore._selection.picking import Picks, Source, random_ranks
+from rollstore._selection.read import Read
+from rollstore._selection.sampling import for_sample, usable
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
-from rollstore.strategies import Fifo
 
 # Readers that race send spare candidates, so that the slower one does not lose its whole claim.
 _CANDIDATES_PER_PICK = 3
+_ONE = np.int32(1)  # with the column's own dtype, `add.at` takes its fast path
 
 
 class Reading:
+    """But for `read`, the caller is inside the session."""
+
     def __init__(self, session: Session, seed: Any) -> None:
         self._session, self._replica = session, session.replica
         self.rng = np.random.default_rng(seed)
@@ -38,236 +42,213 @@ class Reading:
     @property
     def own_uses(self) -> TableColumn:
         """This handle's samples of each record."""
-        return self._replica.state.records.table.column(self._uses_column, np.int32)
+        return self._replica.state.records.table.local_column(self._uses_column, np.int32)
 
     def close(self) -> None:
-        self._replica.state.records.table.columns.pop(self._uses_column, None)
+        self._replica.state.records.table.local_columns.pop(self._uses_column, None)
 
-    def lease(self, read: Read, timeout: float) -> Steps[tuple[Any, Batch]]:
-        return self._until(self._try_lease, read, timeout, leasing=True)
-
-    def sample(self, read: Read, timeout: float) -> Steps[Batch]:
-        return self._until(self._try_sample, read, timeout, leasing=False)
-
-    def sample_quickly(self, n: int) -> Batch | None:
-        """The commonest read in the fewest steps. It gives just what `sample` would."""
-        with self._session:
-            if self._replica.does_io and not self._rows_are_ranks():  # spares `sample` a round trip
-                return None
-            self._session.catch_up()
-            if not self._rows_are_ranks():
-                return None
-            table = self._replica.state.records.table
-            rows = random_ranks(self.rng, n, table.count) + table.first
-            try:
-                batch = self._replica.payloads(rows, True)
-            except RecordsRemoved:
-                return None
-            self._count_own_uses(rows)
-            self._described(batch, rows, None)._meta["probabilities"] = 1 / table.count
-            return batch
-
-    def _rows_are_ranks(self) -> bool:
-        """Whether any row from the first to the last may be sampled now, with nobody to tell."""
-        records, settings = self._replica.state.records, self._replica.state.settings
-        return records.in_a_run and records.count >= (settings.min_size or 1) and not settings.shares_samples
-
-    def _until(
-        self, attempt: Callable[[Read, bool], T | int], read: Read, timeout: float, leasing: bool
-    ) -> Steps[T]:
-        """An attempt gives the result, or else the number of units that there are."""
-        deadline, last_try = Deadline(timeout), not timeout
+    def read(self, read: Read, timeout: float) -> Steps[Found]:
+        session, deadline, last_try = self._session, None, not timeout
         while True:
-            with self._session:
-                try:
-                    found = attempt(read, last_try)
-                except RecordsRemoved:
-                    continue
-                if not isinstance(found, int):
+            with session:
+                found = self.attempt(read, last_try)
+                if isinstance(found, Found):
                     return found
-                state, name = self._replica.state, self._session.name
-                refuse_hopeless(state, name, read, leasing)
-
-                def describe(waited: float, count: int = found) -> str:
-                    return describe_shortfall(
-                        self._replica.state, self._session.name, read, count, waited, leasing
-                    )
-
-                if last_try:
-                    raise WaitTimeoutError(describe(timeout))
-                pause = self._session.pause(deadline, describe)
+                if gives_up(read, found, session.name, timeout if last_try else None):
+                    return Found(None, no_records())
+                deadline = deadline or Deadline(timeout)
+                pause = session.pause(deadline, functools.partial(explain, read, found, session.name))
             yield pause
             last_try = not deadline.left
 
-    def _subscription(self, name: str) -> Subscription:
-        subscriptions = self._replica.state.records.subscriptions
-        if name not in subscriptions:
-            raise ConfigError(unknown("subscription", name, subscriptions))
-        return subscriptions[name]
+    def attempt(self, read: Read, last_try: bool) -> Found | Status:
+        """Serve the read if that is possible now. Otherwise say what there is."""
+        while True:
+            try:
+                return self._try_lease(read, last_try) if read.leasing else self._try_sample(read)
+            except RecordsRemoved:
+                continue
 
-    def _try_lease(self, read: Read, last_try: bool) -> tuple[Any, Batch] | int:
-        session, unit = self._session, read.unit._leased_as
-        if type(read.strategy) is Fifo and unit == "records" and read.min_version is None:
+    def survey(self, read: Read) -> tuple[Selection, Status]:
+        """What the read may pick from now. For a lease, it first skips the stale records."""
+        while True:
+            state = self._replica.state
+            records = state.records
+            if read.subscription is None:
+                wanted = for_sample(records, read.min_version, state.settings.max_uses)
+                break
+            if (subscription := records.subscriptions.get(read.subscription)) is None:
+                raise ConfigError(unknown("subscription", read.subscription, records.subscriptions))
+            if read.min_version is None or not len(stale_rows(state, subscription, read.min_version)):
+                wanted = for_lease(records, subscription)
+                break
+            self._session.commit(_claim_of(read, 0, 0))
+        selection = read.unit.select(records, wanted, usable(records, read.min_version))
+        return selection, status_of(state, self._session.handle, read, int(selection.count()))
+
+    def source(self, read: Read, selection: Selection, available: int) -> Source:
+        max_uses, allowance = self._replica.state.settings.max_uses, None
+        if max_uses and not read.leasing:
+
+            def allowance(anchors: np.ndarray) -> np.ndarray:
+                return max_uses - selection.combine(selection.records.uses, anchors, np.maximum).astype(int)  # type: ignore[no-any-return]
+
+        rng = self.rng if read.seed is None else np.random.default_rng(read.seed)
+        return Source(selection, available, rng, self.own_uses, self._session.handle, read.leasing, allowance)
+
+    def _try_lease(self, read: Read, last_try: bool) -> Found | Status:
+        session, picker = self._session, read.picker
+        if (
+            read == Read(read.n, picker, subscription=read.subscription, partial=read.partial)
+            and picker.oldest_first
+        ):
             session.run_timers()
-            known = self._replica.state.records.subscriptions.get(read.subscription)
-            if known and known.counts[READY] >= read.n:  # the claim catches up anyway: save a round trip
-                claim = entries.Claim(read.subscription, unit, read.n, read.n)
-                if leased := self._claim(read, claim, None):
-                    return leased
+            known = self._replica.state.records.subscriptions.get(read.subscription or "")
+            # The claim catches up anyway, so save a round trip.
+            if (
+                known
+                and known.counts[READY] >= read.n
+                and (found := self._claim(_claim_of(read, read.n, read.n), None))
+            ):
+                return found
         session.catch_up()
         while True:
-            state, subscription = self._replica.state, self._subscription(read.subscription)
-            if read.min_version is not None and len(stale_rows(state, subscription, read.min_version)):
-                session.commit(entries.Claim(read.subscription, unit, 0, 0, read.min_version))
-                continue
-            selection = read.unit._select(state.records, for_lease(state.records, subscription))
-            available, over = selection.count(), state.stream.status != "open"
-            least = 1 if over or (read.partial and last_try) else read.n
-            if available < least:
-                break
-            claim, picks = entries.Claim(read.subscription, unit, least, read.n, read.min_version), None
-            if type(read.strategy) is not Fifo:
-                spare = 1 if isinstance(read.strategy, OwnStrategy) else _CANDIDATES_PER_PICK
-                picks = read.strategy._pick(
-                    self._source(selection, available, True), min(read.n * spare, available)
-                )
+            selection, status = self.survey(read)
+            if not (least := least_units(read, status, last_try)):
+                return status
+            claim, picks = _claim_of(read, least, read.n), None
+            if not picker.oldest_first:
+                most = min(read.n * (1 if picker.sees_all else _CANDIDATES_PER_PICK), status.available)
+                picks = picker.pick(self.source(read, selection, status.available), most)
                 if len(picks.anchors) < least:
-                    available = len(picks.anchors)
-                    break
-                claim.candidates = state.records.table.ids[picks.anchors]
-            if leased := self._claim(read, claim, picks):
-                return leased
-        holds_some = any(held.subscription == read.subscription for held in session.on_record.leases.values())
-        if over and not subscription.counts[DELAYED] and (holds_some or not subscription.counts[LEASED]):
-            raise end_of_stream(state, session.name)
-        return (None, Batch._of({}, 0)) if read.partial and last_try else int(available)
+                    status.available = len(picks.anchors)
+                    return status
+                claim.candidates = selection.records.table.ids[picks.anchors]
+            if found := self._claim(claim, picks):
+                return found
 
-    def _claim(self, read: Read, claim: entries.Claim, picks: Picks | None) -> tuple[int, Batch] | None:
+    def _claim(self, claim: entries.Claim, picks: Picks | None) -> Found | None:
         session = self._session
-        number, _ = session.commit(claim)
-        held = session.on_record.leases.get(number)
+        lease, _ = session.commit(claim)
+        held = session.on_record.leases.get(lease)
         if held is None:
             return None
-        session.leases.add(number)
+        session.leases.add(lease)
         session.keep_alive()
         try:
             rows = self._replica.state.records.table.find(held.ids)
             if rows.min() == GONE:
                 raise RecordsRemoved
-            batch = self._described(self._replica.payloads(rows, cache=False), rows, held.unit_sizes)
+            batch = self._described(self._replica.gather(rows, None, cache=False), rows, held.unit_sizes)
         except BaseException as error:
-            session.leases.discard(number)
+            session.leases.discard(lease)
             # Damage counts as a failed delivery, so that max_deliveries can clear it out of the way.
             failed = isinstance(error, RollstoreError) and not isinstance(error, BackendError)
             with contextlib.suppress(BackendError):
-                session.commit(entries.GiveBack(number, "failed" if failed else "unseen"))
+                session.commit(entries.GiveBack(lease, "failed" if failed else "unseen"))
             raise
         if picks is not None and picks.probabilities is not None and claim.candidates is not None:
-            place_of = {record: place for place, record in enumerate(claim.candidates.tolist())}
-            places = np.array([place_of.get(record, 0) for record in held.ids[batch.offsets[:-1]].tolist()])
+            index_of = {record: index for index, record in enumerate(claim.candidates.tolist())}
+            won = np.array([index_of.get(first, 0) for first in held.ids[batch.unit_offsets()[:-1]].tolist()])
             odds = [
-                np.broadcast_to(1.0 if x is None else x, len(place_of))[places]
+                np.broadcast_to(1.0 if x is None else x, len(index_of))[won]
                 for x in (picks.probabilities, picks.weights)
             ]
-            _attach_odds(batch, Picks(places, *odds), held.unit_sizes)
-        return number, batch
+            _attach_odds(batch, Picks(won, *odds), held.unit_sizes)
+        return Found(lease, batch)
 
-    def _try_sample(self, read: Read, last_try: bool) -> Batch | int:
-        session, strategy = self._session, read.strategy
+    def _try_sample(self, read: Read) -> Found | Status:
+        session = self._session
         session.catch_up()
+        if read.is_plain_sample and (batch := self._plain_sample(read.n)) is not None:
+            return Found(None, batch)
         while True:
-            state = self._replica.state
-            records, settings = state.records, state.settings
-            selection = read.unit._select(records, for_sample(records, read.min_version, settings.max_uses))
-            available = selection.count()
-            allowed = records.count >= (settings.min_size or 0) and state.ratio_allows_sample()
-            if allowed and available >= (1 if strategy._random or type(strategy) is OwnStrategy else read.n):
-                picks = strategy._pick(self._source(selection, available, False, read.seed), read.n)
+            selection, status = self.survey(read)
+            if least_units(read, status, last_try=False):
+                picks = read.picker.pick(self.source(read, selection, status.available), read.n)
                 if len(picks.anchors) == read.n:
-                    if (batch := self._deliver_sample(read, selection, picks)) is not None:
-                        return batch
-                    continue
-                available = len(picks.anchors)
-            if state.stream.status != "open":
-                raise end_of_stream(state, session.name)
-            if state.parked and not state.ratio_allows_write():
-                # Writers wait for samples that need their next records: let them through.
-                session.commit(entries.Use(read.n, NO_ROWS))
-                continue
-            return int(available)
+                    return Found(None, self.deliver_sample(read, selection, picks))
+                status.available = len(picks.anchors)
+            state = self._replica.state
+            if status.stream != "open" or not state.parked or state.ratio_allows_write():
+                return status
+            # Writers wait for samples that need their next records, so let them through.
+            session.commit(entries.Use(read.n, NO_ROWS))
 
-    def _deliver_sample(self, read: Read, selection: Selection, picks: Picks) -> Batch | None:
+    def _plain_sample(self, n: int) -> ColumnSet | None:
+        """The commonest read in the fewest steps, if any row from the first to the last may be sampled."""
+        records, settings = self._replica.state.records, self._replica.state.settings
+        if not records.in_a_run or records.count < (settings.min_size or 1) or settings.shares_samples:
+            return None
+        rows = random_ranks(self.rng, n, records.count) + records.table.first
+        batch = self._replica.gather(rows, None, True)
+        self._count_own_uses(rows)
+        self._described(batch, rows, None).meta.probabilities = 1 / records.count
+        return batch
+
+    def deliver_sample(self, read: Read, selection: Selection, picks: Picks) -> ColumnSet:
+        """Load the picks and count their use. May raise RecordsRemoved."""
         shared = self._replica.state.settings.shares_samples
         rows, unit_sizes = selection.members(picks.anchors)
-        batch = read.unit._assemble(selection, rows, self._cached_payloads)
+        batch = read.unit.assemble(
+            selection.records, rows, lambda some, fields: self._replica.gather(some, fields, True)
+        )
         if not shared:
             self._count_own_uses(rows)
         self._described(batch, rows, unit_sizes)
         _attach_odds(batch, picks, unit_sizes)
         if shared:
-            _, places, times = np.unique(rows, return_inverse=True, return_counts=True)
-            batch._meta["uses"] = batch.uses + times[places]
-            if self._session.commit(entries.Use(read.n, batch.ids.copy()))[1] != 0:
-                return None
-        return batch  # type: ignore[no-any-return]
+            _, indices, times = np.unique(rows, return_inverse=True, return_counts=True)
+            batch.meta.uses = batch.metadata("uses") + times[indices]
+            if self._session.count(entries.Use(read.n, batch.metadata("ids").copy())) != 0:
+                raise RecordsRemoved
+        return batch
 
     def _count_own_uses(self, rows: np.ndarray) -> None:
         np.add.at(self.own_uses.array(), rows, _ONE)
         self._replica.state.records.indexes.touch(rows, USES)
 
-    def _cached_payloads(self, rows: np.ndarray, only: Any) -> Batch:
-        return self._replica.payloads(rows, True, only)
-
-    def _source(self, selection: Selection, available: int, leasing: bool, seed: int | None = None) -> Source:
-        max_uses, allowance = self._replica.state.settings.max_uses, None
-        if max_uses and not leasing:
-
-            def allowance(anchors: np.ndarray) -> np.ndarray:
-                return max_uses - selection.combine(selection.records.uses, anchors, np.maximum).astype(int)  # type: ignore[no-any-return]
-
-        rng = self.rng if seed is None else np.random.default_rng(seed)
-        return Source(selection, available, rng, self.own_uses, self._session.handle, leasing, allowance)
-
-    def look(self, find: Callable[[], np.ndarray], cache: bool) -> Batch:
+    def look(self, find: Callable[[Records], np.ndarray], cache: bool) -> ColumnSet:
         """The records in the rows that `find` gives, without counting a use."""
-        while True:
-            rows = find()
-            if not len(rows):
-                return Batch._of({}, 0)
+        while len(rows := find(self._replica.state.records)):
             with contextlib.suppress(RecordsRemoved):
-                return self._described(self._replica.payloads(rows, cache), rows, None)
+                return self._described(self._replica.gather(rows, None, cache), rows, None)
+        return no_records()
 
-    def _described(self, batch: Batch, rows: np.ndarray, unit_sizes: np.ndarray | None) -> Batch:
+    def _described(self, batch: ColumnSet, rows: np.ndarray, unit_sizes: np.ndarray | None) -> ColumnSet:
         state = self._replica.state
         records = state.records
         uses = self.own_uses.peek(rows)
         if records.uses.values is not None:
             uses = uses + records.uses.peek(rows)
-        meta = batch._meta = {
-            "ids": records.table.ids_of(rows),
-            "priorities": records.priority.peek(rows),
-            "uses": uses,
-        }
+        meta = batch.meta = Metadata(records.table.ids_of(rows), records.priority.peek(rows), uses=uses)
         if records.version.values is not None:
-            meta["versions"] = shown_versions(records.version[rows])
-        if records.episodes.number.values is not None:
-            meta["episodes"], meta["origins"] = records.episodes.number[rows], self._replica.origin
+            meta.versions = shown_versions(records.version[rows])
+        if records.episodes.id_of.values is not None:
+            meta.episodes, meta.origins = records.episodes.id_of[rows], self._replica.origin
+            meta.steps, meta.previous_steps = records.table.ids_of(rows), records.episodes.previous[rows]
         if records.groups.in_use:
             groups = records.groups.of(rows)
-            meta["groups"] = np.array([group and group.key for group in groups], object)
-            meta["group_sizes"] = np.array([group.size if group else 0 for group in groups])
+            meta.groups = np.array([group and group.key for group in groups], object)
+            meta.group_sizes = np.array([group.size if group else 0 for group in groups])
         if unit_sizes is not None:
-            batch._offsets = np.concatenate([[0], unit_sizes.cumsum()])
+            batch.offsets = np.concatenate([[0], unit_sizes.cumsum()])
         if state.settings.fields:
-            batch._ragged = ragged_paths(batch, state.settings.fields)
+            batch.ragged = ragged_paths(batch, state.settings.fields)
         return batch
 
 
-_ONE = np.int32(1)  # with the column's own dtype, `add.at` takes its fast path
+def _claim_of(read: Read, least: int, most: int) -> entries.Claim:
+    assert read.subscription is not None and read.unit.leased_as is not None
+    return entries.Claim(read.subscription, read.unit.leased_as, least, most, read.min_version)
 
 
-def _attach_odds(batch: Batch, picks: Picks, unit_sizes: np.ndarray | None) -> None:
-    for name, values in (("probabilities", picks.probabilities), ("weights", picks.weights)):
-        if values is not None:
-            spread = unit_sizes is not None and isinstance(values, np.ndarray)
-            batch._meta[name] = np.repeat(values, unit_sizes) if spread else values  # type: ignore[arg-type]
+def _attach_odds(batch: ColumnSet, picks: Picks, unit_sizes: np.ndarray | None) -> None:
+    def for_each_record(values: Any) -> Any:
+        return (
+            np.repeat(values, unit_sizes)
+            if unit_sizes is not None and isinstance(values, np.ndarray)
+            else values
+        )
+
+    batch.meta.probabilities, batch.meta.weights = map(for_each_record, (picks.probabilities, picks.weights))

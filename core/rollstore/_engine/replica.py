@@ -9,35 +9,43 @@ from typing import Literal
 import numpy as np
 
 from rollstore._base.waiting import Changes
-from rollstore._batches.batch import Batch
 from rollstore._engine.timers import Timers
+from rollstore._engine.watcher import Watcher
 from rollstore._format import entries
 from rollstore._format.rules import replay
-from rollstore._format.state.state import Observer, Outcome, State
-from rollstore._payloads.memory import Pools
+from rollstore._format.snapshot import Snapshot
+from rollstore._format.state.state import EntryId, Observer, Outcome, State
+from rollstore._payloads.interface import Payloads
+from rollstore._records.column_set import ColumnSet
 from rollstore._storage.backend import Backend
+from rollstore._storage.caller import Caller
+from rollstore._storage.chunk import Chunk
 from rollstore._tables.table import Rows
+
+NextHeader = Callable[[entries.Entry], entries.Header]
+"""Numbers an entry as the next of some session."""
 
 
 class RecordsRemoved(Exception):
-    """Records left between being picked and being loaded. Pick again."""
+    """Records left or moved between being picked and being loaded. Pick again."""
 
 
 class Replica(Observer, ABC):
     """Several sessions may share one. Callers hold `lock`."""
 
     does_io: bool
+    payloads: Payloads
 
-    def __init__(self, backend: Backend, clock: Callable[[], float]) -> None:
-        self.backend = backend
+    def __init__(self, backend: Backend, caller: Caller, timers: Timers) -> None:
+        self.backend, self.caller, self.timers = backend, caller, timers
         self.origin = secrets.randbits(32)
         self.lock = threading.RLock()
         self.state = State()
         self.state.observer = self
-        self.pools = Pools(self.state.records.table)
-        self.timers = Timers(clock)
-        self.changes = Changes(self._on_wait)
+        self.watcher = Watcher(self.watch)
+        self.changes = Changes(self.watcher.wake if self.does_io else lambda: None)
         self.evicted: dict[int, list[np.ndarray]] = {}  # for the handles that asked
+        self.on_expiry: dict[int, Callable[[], None]] = {}  # for the handles that use this replica
         self.flush_stage: Callable[[], None] | None = None  # set while the state lacks staged records
 
     @abstractmethod
@@ -45,55 +53,81 @@ class Replica(Observer, ABC):
         """Bring the state up to date."""
 
     @abstractmethod
-    def commit(self, header: entries.Header, batch: Batch | None = None) -> Outcome:
-        """Append an entry, with the records of a write, and bring the state up to date."""
+    def append(self, header: entries.Header, chunks: list[Chunk]) -> Outcome:
+        """Add an entry to the log, and bring the state up to it."""
 
     @abstractmethod
-    def payloads(self, rows: np.ndarray, cache: bool, only: Container[str] | None = None) -> Batch:
-        """Copies of some records, or of just some of their fields. May raise RecordsRemoved."""
+    def restore(self, snapshot: Snapshot, next_header: NextHeader) -> bool:
+        """Start the buffer from a snapshot. False if someone else has started it first."""
 
-    def tidy(self, next_header: Callable[[entries.Entry], entries.Header], at_once: bool = False) -> None:
+    def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
+        """Copies of some records, or of some of their top-level fields. May raise RecordsRemoved."""
+        return self.payloads.gather(rows, fields, cache)
+
+    def tidy(self, next_header: NextHeader, after: entries.Entry) -> None:
         """Give space back if it is time to."""
+
+    def compact(self, next_header: NextHeader) -> None:
+        """Give space back now."""
 
     def destroy(self) -> None:
         """Remove the buffer from its storage. A private one simply ends with its handle."""
 
     def close(self) -> None:
+        self.watcher.stop()
         self.backend.close()
 
-    def _on_wait(self) -> None:
-        pass
+    def watch(self) -> float | None:
+        """Look at the log for the timers. Returns the seconds until the next look, or None if none is
+        needed.
+        """
+        with self.lock:
+            if not self.timers.need_watching(self.state):
+                return None
+            self.sync()
+            return self.timers.look_interval(self.state)
 
-    def _apply(self, header: entries.Header) -> Outcome:
-        self.timers.heard[header.handle] = self.timers.clock()
-        outcome = replay.apply(self.state, header)
+    def _note_look(self) -> None:
+        """The log has just been read."""
+        if self.timers.note_look(self.state):
+            self.watcher.start(self.timers.look_interval(self.state))
+
+    def _apply(self, header: entries.Header, version: int) -> Outcome:
+        outcome = replay.apply(self.state, header, version)
+        if version == self.state.format:
+            self.timers.hear(header.handle)
         if type(header.entry) is entries.Configure:
             self.timers.start_all(self.state)
         return outcome
 
     def adopt(self, state: State) -> None:
         """Go on from a loaded state, keeping what this process alone knows about each record."""
-        old, new = self.state.records.table, state.records.table
-        old_rows = old.living()
-        new_rows = new.find(old.ids[old_rows])
-        stays = new_rows >= 0
-        if not stays.all():
-            self.removing(old_rows[~stays])
-        for name, column in old.columns.items():
-            if not isinstance(name, str) and column.values is not None:
-                new.column(name, column.dtype, column.default).array()[new_rows[stays]] = column[
-                    old_rows[stays]
-                ]
-        for number, handle in state.handles.items():
-            if number not in self.state.handles or self.state.handles[number].number != handle.number:
-                self.timers.heard.pop(number, None)
+        old = self.state
+        if len(gone := state.records.table.take_local_columns(old.records.table)):
+            self.removing(gone)
+        for handle, now in state.handles.items():
+            before = old.handles.get(handle)
+            if before is None or before.sequence != now.sequence:
+                self.timers.hear(handle)
+            elif now.writers < before.writers or len(now.leases) < len(before.leases):
+                self.expired(handle)
         self.state, state.observer = state, self
-        self.pools.attach(new)
+        self.payloads.attach(state)
         self.timers.start_all(state)
+
+    def admitted(self, entry_id: EntryId, rows: slice) -> None:
+        self.payloads.admit(entry_id, rows)
+
+    def removing(self, rows: Rows) -> None:
+        self.payloads.release(rows)
 
     def evicting(self, writer: int, rows: Rows) -> None:
         if writer in self.evicted:
             self.evicted[writer].append(self.state.records.table.ids[rows].copy())
 
-    def timer_started(self, kind: Literal["delay", "group"], number: int) -> None:
-        self.timers.start(self.state, kind, number)
+    def expired(self, handle: int) -> None:
+        if handle in self.on_expiry:
+            self.on_expiry[handle]()
+
+    def timer_started(self, kind: Literal["delay", "group"], subject: int) -> None:
+        self.timers.start(self.state, kind, subject)

@@ -9,59 +9,95 @@ from rollstore._format.state.state import State
 
 
 class Timers:
-    """Each timer starts when this process first sees its cause, so it can run late but never early."""
+    """Each timer starts when this process first sees its cause, so it can run late but never early.
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
-        self.heard: dict[int, float] = {}
+    A handle's silence and a group's timeout count only watched time: time in which this process could read
+    the log. While it could not, the others may have been unable to append.
+    """
+
+    def __init__(self, clock: Callable[[], float], always_watching: bool) -> None:
+        self.clock, self._always_watching = clock, always_watching
+        self.next_check = -math.inf  # on the clock
+        self.own_handle: int | None = None  # if just one uses this replica; nobody here watches that one
+        self._watched, self._last_look = 0.0, clock()
+        self._heard: dict[int, float] = {}
         self._started: dict[tuple[str, int], float] = {}
-        self.next_check = -math.inf
 
-    def start(self, state: State, kind: str, number: int) -> None:
-        seconds = self._seconds(state, kind, number)
+    def _now(self, kind: str = "silence") -> float:
+        return self.clock() if self._always_watching or kind == "delay" else self._watched
+
+    def note_look(self, state: State) -> bool:
+        """Count the time since the last look, but only a little of a long gap. True if looks must go on."""
+        if self._always_watching:
+            return False
+        now = self.clock()
+        self._watched += min(now - self._last_look, state.settings.lease_seconds / 4)
+        self._last_look = now
+        return self.need_watching(state)
+
+    def need_watching(self, state: State) -> bool:
+        if self._always_watching:
+            return False
+        for handle, known in reversed(state.handles.items()):
+            if (known.writers or known.leases) and handle != self.own_handle:
+                return True
+        return bool(state.parked or (state.records.groups.open and state.settings.group_timeout))
+
+    @staticmethod
+    def look_interval(state: State) -> float:
+        return min(state.settings.lease_seconds / 8, 1.0)  # another handle may shorten lease_seconds
+
+    def hear(self, handle: int) -> None:
+        self._heard[handle] = self._now()
+
+    def start(self, state: State, kind: str, subject: int) -> None:
+        seconds = self._seconds(state, kind, subject)
         if seconds is not None:
-            started = self._started.setdefault((kind, number), self.clock())
-            self.next_check = min(self.next_check, started + seconds)
+            started = self._started.setdefault((kind, subject), self._now(kind))
+            self.next_check = min(self.next_check, self.clock() + started + seconds - self._now(kind))
 
     def start_all(self, state: State) -> None:
         """For a state that was loaded or reconfigured."""
         self.next_check = -math.inf
         for handle in state.handles:
-            self.heard.setdefault(handle, self.clock())
-        for number in state.delays:
-            self.start(state, "delay", number)
-        for number in state.records.groups.open.values():
-            self.start(state, "group", number)
+            self._heard.setdefault(handle, self._now())
+        for position in state.delays:
+            self.start(state, "delay", position)
+        for group_id in state.records.groups.open.values():
+            self.start(state, "group", group_id)
 
     @staticmethod
-    def _seconds(state: State, kind: str, number: int) -> float | None:
+    def _seconds(state: State, kind: str, subject: int) -> float | None:
         if kind == "delay":
-            return state.delays[number].delay if number in state.delays else None
-        return state.settings.group_timeout if state.records.groups.is_open(number) else None
+            return state.delays[subject].delay if subject in state.delays else None
+        return state.settings.group_timeout if state.records.groups.is_open(subject) else None
 
     def due(self, state: State, own_handle: int) -> list[entries.Entry]:
-        now, silence = self.clock(), state.settings.lease_seconds
+        """The entries to append now. It also sets `next_check`."""
+        now, silence = self._now(), state.settings.lease_seconds
         due: list[entries.Entry] = []
-        deadlines = [now + silence]
-        self.heard = {number: self.heard.get(number, now) for number in state.handles}
-        for number, handle in state.handles.items():
-            if holds_something(state, number):
-                deadline = self.heard[number] + silence
-                if deadline <= now and number != own_handle:
-                    due.append(entries.Expire(number, handle.number))
-                deadlines.append(deadline if deadline > now else now + silence / 10)
+        waits = [silence]
+        self._heard = {handle: self._heard.get(handle, now) for handle in state.handles}
+        for handle, known in state.handles.items():
+            if holds_something(state, handle):
+                left = self._heard[handle] + silence - now
+                if left <= 0 and handle != own_handle:
+                    due.append(entries.Expire(handle, known.sequence))
+                waits.append(left if left > 0 else silence / 10)
         groups = []
-        for (kind, number), started in list(self._started.items()):
-            seconds = self._seconds(state, kind, number)
+        for (kind, subject), started in list(self._started.items()):
+            seconds = self._seconds(state, kind, subject)
             if seconds is None:
-                del self._started[kind, number]
-            elif started + seconds > now:
-                deadlines.append(started + seconds)
+                del self._started[kind, subject]
+            elif (left := started + seconds - self._now(kind)) > 0:
+                waits.append(left)
             elif kind == "delay":
-                due.append(entries.EndDelay(number))
+                due.append(entries.EndDelay(subject))
             else:
-                groups.append(number)
+                groups.append(subject)
         if groups:
             due.append(entries.TimeOutGroups(groups))
-        self.next_check = now if due else min(deadlines)  # look again until the entries have landed
+        self.next_check = self.clock() + (
+            0 if due else min(waits)
+        )  # look again until the entries have landed
         return due

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._base import signals
 from rollstore._base.errors import (
     EndedError,
     FullError,
@@ -12,32 +13,38 @@ from rollstore._base.errors import (
     TooLargeError,
     WaitTimeoutError,
 )
-from rollstore._base.waiting import Deadline, logger
-from rollstore._batches import intake
-from rollstore._batches.batch import Batch
-from rollstore._engine.interface import Steps
+from rollstore._base.logs import logger
+from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.session import Session
 from rollstore._format import entries
 from rollstore._format.rules import room, writes
 from rollstore._format.settings import Settings
 from rollstore._format.state.state import Outcome, Refusal
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.flags import episode_ends
+from rollstore._records.sizes import total_bytes
 
 
 def write_entry(
-    batch: Batch, sizes: np.ndarray, settings: Settings, key: Any, may_wait: bool
+    batch: ColumnSet, sizes: np.ndarray, settings: Settings, key: Any, may_wait: bool
 ) -> entries.Write:
-    entry, meta = entries.Write(batch._length, sizes, may_wait, key=key), batch._meta
-    if meta:
-        entry.priorities, entry.versions = meta.get("priorities"), meta.get("versions")
-        if "groups" in meta:
-            entry.groups = meta["groups"].tolist()
-            entry.group_sizes = meta["group_sizes"].tolist() if "group_sizes" in meta else None
-        if "episodes" in meta:
-            entry.episodes = meta["episodes"].tolist()
-            terminated, truncated = (intake.flag(batch, name) for name in intake.END_FLAGS)
-            entry.episode_ends = (terminated | truncated).tolist()
-    if settings.required_fields and (lacking := intake.lacking(batch, settings.required_fields)).any():
-        entry.set_aside = lacking
+    entry, meta = entries.Write(batch.length, sizes, may_wait, key=key), batch.meta
+    if meta.episode_breaks is not None and meta.episode_breaks.any():
+        entry = entries.ExtendedWrite(
+            batch.length, sizes, may_wait, key=key, episode_breaks=meta.episode_breaks.tolist()
+        )
+    entry.priorities, entry.versions = (
+        None if meta.priorities is None else batch.metadata("priorities"),
+        meta.versions,
+    )
+    if meta.groups is not None:
+        entry.groups = meta.groups.tolist()
+        entry.group_sizes = None if meta.group_sizes is None else meta.group_sizes.tolist()
+    if meta.episode_keys is not None:
+        entry.episodes, entry.episode_ends = meta.episode_keys.tolist(), episode_ends(batch).tolist()
+    if settings.required_fields:
+        lacking = np.any([batch.lacking(name) for name in settings.required_fields], axis=0)
+        entry.set_aside = lacking if lacking.any() else None
     return entry
 
 
@@ -45,17 +52,17 @@ class Writing:
     def __init__(self, session: Session) -> None:
         self._session, self._replica = session, session.replica
 
-    def write(self, batch: Batch, sizes: np.ndarray, key: Any, timeout: float) -> Steps[np.ndarray]:
+    def write(self, batch: ColumnSet, sizes: np.ndarray, key: Any, timeout: float) -> Steps[np.ndarray]:
         session, deadline = self._session, None
         entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0)
         while True:
             with session:
                 session.run_timers()
-                session.regain_places()
-                number, outcome = session.commit(entry, batch)
+                session.register_again()
+                sequence, outcome = session.commit(entry, batch)
             if outcome == Refusal.PARKED:
                 deadline = deadline or Deadline(timeout)
-                outcome = yield from self._wait_for_room(number, entry, deadline)
+                outcome = yield from self._wait_for_room(sequence, entry, deadline)
                 if outcome == Refusal.WITHDRAWN and deadline.left:
                     continue  # by an expiry, while this process was paused
             if isinstance(outcome, tuple):
@@ -63,7 +70,7 @@ class Writing:
             with session:
                 raise self._error(outcome, entry, timeout)
 
-    def _wait_for_room(self, number: int, entry: entries.Write, deadline: Deadline) -> Steps[Outcome]:
+    def _wait_for_room(self, sequence: int, entry: entries.Write, deadline: Deadline) -> Steps[Outcome]:
         session, jammed_since = self._session, None
         try:
             while True:
@@ -71,17 +78,17 @@ class Writing:
                     session.catch_up()
                     if not self._jammed(entry):
                         jammed_since = None
-                    elif jammed_since is None and number not in session.on_record.parked_outcomes:
+                    elif jammed_since is None and sequence not in session.on_record.parked_outcomes:
                         jammed_since = deadline.waited
                         logger.warning("%s", self._describe(entry, round(jammed_since)))
                     # A reader of single records may yet turn up, so a jam is an error only once it lasts.
                     grace = self._replica.state.settings.lease_seconds
                     hopeless = jammed_since is not None and deadline.waited - jammed_since >= grace
-                    if number not in session.on_record.parked_outcomes and (hopeless or not deadline.left):
-                        session.commit(entries.Withdraw(number))
-                    outcome = session.on_record.parked_outcomes.get(number)
+                    if sequence not in session.on_record.parked_outcomes and (hopeless or not deadline.left):
+                        session.commit(entries.Withdraw(sequence))
+                    outcome = session.on_record.parked_outcomes.get(sequence)
                     if outcome is not None:
-                        session.parked.discard(number)
+                        session.parked.discard(sequence)
                         if hopeless and outcome == Refusal.WITHDRAWN:
                             raise FullError(
                                 f"{self._describe(entry, round(deadline.waited))} Nothing was written."
@@ -90,16 +97,16 @@ class Writing:
                     pause = session.pause(deadline, lambda waited: self._describe(entry, waited))
                 yield pause
         finally:
-            with self._replica.lock:
-                if number in session.parked:
-                    session.parked.discard(number)
+            with signals.deferred, self._replica.lock:
+                if sequence in session.parked:
+                    session.parked.discard(sequence)
                     if not session.closed:
-                        session.commit(entries.Withdraw(number))
+                        session.commit(entries.Withdraw(sequence))
 
     def _jammed(self, entry: entries.Write) -> bool:
         state = self._replica.state
-        load = writes.load_of(state, entry) if state.records.groups.open else None
-        return load is not None and room.jammed_by_groups(state, load)
+        usage = writes.usage_of(state, entry) if state.records.groups.open else None
+        return usage is not None and room.jammed_by_groups(state, usage)
 
     def _bounds(self) -> str:
         state = self._replica.state
@@ -134,7 +141,7 @@ class Writing:
                 "group_size differs from that of the incomplete group with the same key.",
             )
         elif outcome == Refusal.TOO_LARGE:
-            size = int(np.broadcast_to(entry.sizes, entry.count).sum())
+            size = total_bytes(entry.sizes, entry.count)
             group = f", for a group of {max(entry.group_sizes)}" if entry.group_sizes else ""
             text = f"{entry.count:,} records of {size:,} bytes{group} can never fit in {name!r}, "
             kind, text = TooLargeError, f"{text}which holds {self._bounds()}."

@@ -1,6 +1,5 @@
 """The hooks that plugins may implement, and the calling of one handle's hooks."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,12 +7,13 @@ import numpy as np
 import pluggy
 
 from rollstore._base.errors import ConfigError, RecordError
+from rollstore._base.logs import logger
 from rollstore._base.names import build, unknown
-from rollstore._batches.batch import Batch
+from rollstore._batches.batch import Batch, batch_of, columns_of
+from rollstore._records.column_set import ColumnSet
 
 hookimpl = pluggy.HookimplMarker("rollstore")
 _hookspec = pluggy.HookspecMarker("rollstore")
-logger = logging.getLogger("rollstore")
 
 
 class HookSpecs:
@@ -97,18 +97,18 @@ class Hooks:
         self._name = name
         self.manager = Manager()
         plugins = [build(spec, "hook") for spec in specs]
-        for place, plugin in reversed(list(enumerate(plugins))):  # pluggy calls the last one first
-            self.manager.add(plugin, f"hooks[{place}] ({type(plugin).__name__})")
+        for index, plugin in reversed(list(enumerate(plugins))):  # pluggy calls the last one first
+            self.manager.add(plugin, f"hooks[{index}] ({type(plugin).__name__})")
         self._calls = {hook: getattr(self.manager.hook, hook).get_hookimpls()[::-1] for hook in _HOOK_NAMES}
+        self.edits_writes = bool(self._calls["rollstore_before_write"])
         self.watches_evictions = bool(self._calls["rollstore_after_evict"])
 
     def _call(self, implementation: Any, **arguments: Any) -> Any:
         arguments["name"] = self._name
         return implementation.function(*(arguments[name] for name in implementation.argnames))
 
-    def before_write(self, batch: Batch) -> Batch:
-        if self._calls["rollstore_before_write"]:
-            batch = batch._copy()  # a hook that edits in place must not reach the caller's arrays
+    def before_write(self, records: ColumnSet) -> ColumnSet:
+        batch = batch_of(records.copy())  # a hook that edits in place must not reach the caller's arrays
         for implementation in self._calls["rollstore_before_write"]:
             changed = self._call(implementation, batch=batch) if len(batch) else None
             if changed is not None and not isinstance(changed, Batch):
@@ -117,23 +117,23 @@ class Hooks:
                     f"{implementation.plugin_name} returned a {kind}, not a Batch. Nothing was written."
                 )
             batch = batch if changed is None else changed
-        return batch
+        return columns_of(batch)
 
-    def after_write(self, batch: Batch, ids: np.ndarray) -> None:
+    def after_write(self, batch: ColumnSet, ids: np.ndarray) -> None:
         if self._calls["rollstore_after_write"] and len(ids) == len(batch):
-            stored = batch._with(batch._columns)
-            stored._meta["ids"] = ids
+            stored = batch.with_columns(batch.columns)
+            stored.meta.ids = ids
             self._observe("rollstore_after_write", stored)
 
-    def after_read(self, batch: Batch) -> None:
+    def after_read(self, batch: ColumnSet) -> None:
         self._observe("rollstore_after_read", batch)
 
     def after_evict(self, ids: np.ndarray) -> None:
         self._observe("rollstore_after_evict", ids)
 
-    def _observe(self, hook: str, subject: Batch | np.ndarray) -> None:
+    def _observe(self, hook: str, subject: ColumnSet | np.ndarray) -> None:
         for implementation in self._calls[hook] if len(subject) else ():
-            copy = subject._copy() if isinstance(subject, Batch) else subject.copy()
+            copy = batch_of(subject.copy()) if isinstance(subject, ColumnSet) else subject.copy()
             try:
                 self._call(implementation, batch=copy, ids=copy)
             except Exception:

@@ -10,28 +10,36 @@ import numpy as np
 from rollstore._base.errors import CorruptionError
 from rollstore._format import entries
 from rollstore._format.settings import Settings
+from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Part
 from rollstore._format.state.groups import Group
-from rollstore._format.state.state import EntryId, Handle, Held, State, Stream, Totals
+from rollstore._format.state.state import EntryId, HandleState, Holding, State, Stream, Totals
 from rollstore._format.state.validity import check_state
-from rollstore._tables.table import Table, as_run
+from rollstore._tables.table import NO_ROWS, Table, as_run
 
 
-class _TableImage(msgspec.Struct):
+class _TableImage(msgspec.Struct, forbid_unknown_fields=True):
     ids: np.ndarray  # the start and length of each run of ids
     defaults: dict[str, int | float]
     columns: dict[str, np.ndarray]
 
 
-class _Image(msgspec.Struct):
+class _Format2(msgspec.Struct, forbid_unknown_fields=True):
+    parts: dict[int, Part]
+    next_part: int
+
+
+class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """An unknown field is refused. Dropping it would erase it for everyone at the next compaction."""
+
     position: int
     revision: int
     settings: Settings
     next_id: int
     stream: Stream
     totals: Totals
-    handles: dict[int, Handle]
-    parked: list[tuple[EntryId, entries.Write]]
-    delays: dict[int, Held]
+    handles: dict[int, HandleState]
+    parked: list[tuple[EntryId, entries.Write | entries.ExtendedWrite]]
+    delays: dict[int, Holding]
     recent_keys: list[tuple[entries.Key, tuple[int, int]]]
     leases_single_records: bool
     ratio_start: tuple[int, int]
@@ -47,10 +55,15 @@ class _Image(msgspec.Struct):
     next_group: int
     open_episodes: dict[int, list[tuple[Any, tuple[int, int]]]]
     intact_episodes: np.ndarray
+    # Two hints on which no rule depends. Release 0.1.0 ignores them, and leaves them out when it compacts.
+    creator: int = 0
+    waste: np.ndarray | None = None  # pairs of a chunk's first id and the bytes in it that no record needs
+    format_2: _Format2 | None = None
 
 
 _COPIED = [
     "position",
+    "creator",
     "revision",
     "settings",
     "next_id",
@@ -67,6 +80,7 @@ _unpack = entries.decoder(_Image).decode
 
 
 def dump(state: State) -> bytes:
+    """The whole state, in the lowest format that can hold it."""
     records = state.records
     image = _Image(
         **{name: getattr(state, name) for name in _COPIED},
@@ -74,19 +88,22 @@ def dump(state: State) -> bytes:
         parked=list(state.parked.items()),
         recent_keys=list(state.recent_keys.items()),
         records=_dump_table(records.table),
-        chunks=_dump_table(state.chunks.table),
+        chunks=_dump_table(state.chunks.runs.table),
         counts=(records.count, records.bytes, records.consumed),
         subscriptions={name: each.counts for name, each in records.subscriptions.items()},
-        groups=records.groups.by_number,
+        groups=records.groups.by_id,
         open_groups=list(records.groups.open.values()),
-        next_group=records.groups.next_number,
+        next_group=records.groups.next_id,
         open_episodes={handle: list(keys.items()) for handle, keys in records.episodes.open.items()},
         intact_episodes=np.array(list(records.episodes.intact), np.int64),
+        waste=_dump_waste(state),
+        format_2=_Format2(state.chunks.parts, state.chunks.next_part) if state.format > 1 else None,
     )
     return entries.pack(image)
 
 
 def load(data: bytes | memoryview, what: str) -> State:
+    """The reverse of `dump`. Raises CorruptionError, which names `what`, unless the state is sound."""
     try:
         state = _state_of(_unpack(data))
         check_state(state)
@@ -104,32 +121,68 @@ def _state_of(image: _Image) -> State:
     state.recent_keys = OrderedDict(image.recent_keys)
     records, groups = state.records, state.records.groups
     records.subscribe(image.subscriptions)
-    places = image.records.columns.get("place")
-    _load_table(records.table, image.records, image.counts[0] if places is None else len(places))
-    _load_table(state.chunks.table, image.chunks, len(image.chunks.columns.get("left", ())))
+    if added := image.format_2:
+        state.format, state.chunks.parts, state.chunks.next_part = 2, added.parts, added.next_part
+        if "part" in image.records.defaults:
+            state.chunks.moved_pointers()
+    retention = image.records.columns.get("place")
+    _load_table(records.table, image.records, image.counts[0] if retention is None else len(retention))
+    _load_table(state.chunks.runs.table, image.chunks, len(image.chunks.columns.get("left", ())))
     records.count, records.bytes, records.consumed = image.counts
     for name, counts in image.subscriptions.items():
         records.subscriptions[name].counts = counts
-    groups.by_number, groups.next_number = image.groups, image.next_group
-    groups.open = {image.groups[number].key: number for number in image.open_groups}
+    groups.by_id, groups.next_id = image.groups, image.next_group
+    groups.open = {image.groups[group_id].key: group_id for group_id in image.open_groups}
     groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
     if image.groups:
-        groups.number.array()
+        groups.id_of.array()
     records.episodes.open = {handle: dict(keys) for handle, keys in image.open_episodes.items()}
     _gather_steps(state, image.intact_episodes)
+    _load_waste(state, image.waste)
     return state
+
+
+def _needed_bytes(state: State) -> np.ndarray:
+    """For each row of the runs, the bytes of the records that still lie in that chunk."""
+    chunks, table = state.chunks, state.records.table
+    rows = table.living() if chunks.runs.table.count else NO_ROWS
+    if chunks.moved is not None:
+        rows = rows[chunks.moved.part[rows] == NO_PART]
+    sums = np.bincount(chunks.runs.rows_of(table.ids[rows]), state.records.size[rows], chunks.runs.table.end)
+    return sums.astype(np.int64)
+
+
+def _dump_waste(state: State) -> np.ndarray:
+    runs = state.chunks.runs
+    rows = runs.table.living()
+    waste = runs.stored_bytes[rows] - _needed_bytes(state)[rows]
+    return np.stack([runs.table.ids[rows], waste], axis=1)[waste > 0].reshape(-1)  # type: ignore[no-any-return]
+
+
+def _load_waste(state: State, pairs: np.ndarray | None) -> None:
+    """Without the hint, each chunk that may have lost a record counts as full until a repack has looked."""
+    runs, rows = state.chunks.runs, state.chunks.runs.table.living()
+    stored = _needed_bytes(state)[rows]
+    if pairs is None:
+        room_for = np.diff(runs.table.ids[rows], append=state.next_id)
+        stored = np.where(
+            room_for > runs.table.columns["left"][rows], np.maximum(stored, CHUNK_BYTES), stored
+        )
+    else:
+        entries.require(entries.is_int64(pairs), "hints")
+        stored[runs.table.find(pairs[::2])] += pairs[1::2]
+    runs.stored_bytes.array()[rows] = stored
+    state.chunks.stored_bytes = int(stored.sum()) + sum(p.stored_bytes for p in state.chunks.parts.values())
 
 
 def _dump_table(table: Table) -> _TableImage:
     rows = as_run(table.living())
     ids = table.ids[rows]
     starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
-    # Columns with other than text for a name belong to this process alone.
-    shared = {name: column for name, column in table.columns.items() if isinstance(name, str)}
     return _TableImage(
         np.stack([ids[starts], np.diff(starts, append=len(ids))], axis=1).reshape(-1),
-        {name: column.default for name, column in shared.items()},
-        {name: column.values[rows] for name, column in shared.items() if column.values is not None},
+        {name: column.default for name, column in table.columns.items()},
+        {name: column.values[rows] for name, column in table.columns.items() if column.values is not None},
     )
 
 
@@ -151,12 +204,15 @@ def _load_table(table: Table, image: _TableImage, count: int) -> None:
         table.columns[name].array()[rows] = values
 
 
-def _gather_steps(state: State, numbers: np.ndarray) -> None:
-    if len(numbers):
+def _gather_steps(state: State, intact: np.ndarray) -> None:
+    """List the steps of each intact episode again, since a checkpoint stores only which episodes those
+    are.
+    """
+    if len(intact):
         table, episodes = state.records.table, state.records.episodes
-        of_row = episodes.number[slice(0, table.end)]
+        of_row = episodes.id_of[slice(0, table.end)]
         order = np.argsort(of_row, kind="stable")
         ids, of_row = table.ids[order], of_row[order]
-        bounds = zip(of_row.searchsorted(numbers), of_row.searchsorted(numbers, side="right"), strict=True)
-        for number, (start, stop) in zip(numbers.tolist(), bounds, strict=True):
-            episodes.intact[number] = array("q", ids[start:stop].tobytes())
+        bounds = zip(of_row.searchsorted(intact), of_row.searchsorted(intact, side="right"), strict=True)
+        for episode, (start, stop) in zip(intact.tolist(), bounds, strict=True):
+            episodes.intact[episode] = array("q", ids[start:stop].tobytes())

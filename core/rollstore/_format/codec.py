@@ -28,6 +28,7 @@ _Description = tuple[int, list[tuple[tuple[str, ...], int, Any]]]
 
 
 def encode(columns: Columns, length: int) -> bytes:
+    """The columns as one `bytes`."""
     return b"".join(encode_parts(columns, length))
 
 

@@ -1,4 +1,7 @@
-"""The entries of the log. Their tags, fields and order of fields are the stored format."""
+"""The entries of the log. Their tags, fields and order of fields are the stored format.
+
+The entries of a released format never change. A new one gets a new tag, and names the format that it needs.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -22,11 +25,25 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    pass
+    def needs_format(self) -> int:
+        """The lowest format version that has this entry. Appending it upgrades the buffer to that version."""
+        return 1
+
+    def chunk_count(self) -> int:
+        """How many chunks are appended with it."""
+        return 0
+
+    def check(self) -> None:
+        """Raise ValueError unless all holds that the rules take for granted and the types cannot say."""
+
+
+class _Format2Entry(_Entry):
+    def needs_format(self) -> int:
+        return 2
 
 
 class Write(_Entry, tag=0):
-    """Arrays hold one value for each record, or one for all."""
+    """Add records. Arrays hold one value for each record, or one for all."""
 
     count: int
     sizes: np.ndarray
@@ -41,11 +58,25 @@ class Write(_Entry, tag=0):
     episode_ends: list[bool] | None = None
     set_aside: np.ndarray | None = None
 
+    def chunk_count(self) -> int:
+        return len(self.chunks)
+
+    def check(self) -> None:
+        count = self.count
+        require(0 < count < MOST_IDS and (not self.chunks or sum(self.chunks) == count), "counts")
+        for values, kind in ((self.sizes, "i"), (self.versions, "i"), (self.priorities, "f")):
+            require(values is None or (values.dtype.kind == kind and len(values) in (1, count)), "arrays")
+        require(self.priorities is None or not np.isinf(self.priorities).any(), "priorities")
+        for each in (self.groups, self.group_sizes, self.episodes, self.episode_ends, self.set_aside):
+            require(each is None or len(each) == count, "lengths")
+        require(self.set_aside is None or self.set_aside.dtype == bool, "arrays")
+        require(not self.episodes or {list, dict}.isdisjoint(map(type, self.episodes)), "episodes")
+
 
 class Withdraw(_Entry, tag=1):
     """Take back a parked write."""
 
-    number: int
+    sequence: int
 
 
 class Claim(_Entry, tag=2):
@@ -58,18 +89,27 @@ class Claim(_Entry, tag=2):
     min_version: int | None = None
     candidates: np.ndarray | None = None
 
+    def check(self) -> None:
+        require(self.candidates is None or is_int64(self.candidates), "ids")
+
 
 class Ack(_Entry, tag=3):
+    """Acknowledge leases, each named by the sequence of its Claim."""
+
     leases: list[int]
 
 
 class GiveBack(_Entry, tag=4):
+    """End a lease without acknowledging it."""
+
     lease: int
     reason: Literal["requeued", "failed", "unseen"]
     delay: Seconds = 0.0
 
 
 class EndDelay(_Entry, tag=5):
+    """End the delay that the GiveBack at this position started."""
+
     delay: int
 
 
@@ -79,28 +119,46 @@ class Use(_Entry, tag=6):
     units: Natural
     ids: np.ndarray
 
+    def check(self) -> None:
+        require(is_int64(self.ids), "ids")
 
-class Prioritize(_Entry, tag=7):
+
+class _AboutRecords(_Entry):
     ids: np.ndarray
+
+    def check(self) -> None:
+        require(is_int64(self.ids), "ids")
+
+
+class Prioritize(_AboutRecords, tag=7):
+    """Set priorities."""
+
     priorities: np.ndarray
 
+    def check(self) -> None:
+        values = self.priorities
+        require(
+            is_int64(self.ids) and values.dtype.kind == "f" and len(values) == len(self.ids), "priorities"
+        )
+        require(np.isfinite(values).all(), "priorities")
 
-class Delete(_Entry, tag=8):
-    ids: np.ndarray
+
+class Delete(_AboutRecords, tag=8):
+    """Remove records."""
 
 
-class Requeue(_Entry, tag=9):
+class Requeue(_AboutRecords, tag=9):
     """Bring back records that were set aside."""
-
-    ids: np.ndarray
 
 
 class TimeOutGroups(_Entry, tag=10):
+    """Give up on incomplete groups."""
+
     groups: list[int]
 
 
 class SetWriters(_Entry, tag=11):
-    """How many places as a writer the handle now holds."""
+    """How many times the handle is now registered as a writer."""
 
     count: int
 
@@ -114,14 +172,14 @@ class Heartbeat(_Entry, tag=12):
 
 
 class Expire(_Entry, tag=13):
-    """Let go of what a silent handle holds. Void if it has appended since its entry `number`."""
+    """Let go of what a silent handle holds. Void if it has appended since its entry `sequence`."""
 
     handle: int
-    number: int
+    sequence: int
 
 
 class Leave(_Entry, tag=14):
-    pass
+    """The handle has closed."""
 
 
 class Configure(_Entry, tag=15):
@@ -139,23 +197,62 @@ class Checkpoint(_Entry, tag=16):
     size: int
     restores: bool = False
 
+    def chunk_count(self) -> int:
+        return self.pieces
+
 
 class Upload(_Entry, tag=17):
     """Carries chunks for a coming `Checkpoint` that restores."""
 
     pieces: _Pieces
 
+    def chunk_count(self) -> int:
+        return self.pieces
+
+
+# Flags for a step that does not simply follow the last one that was written under its episode's key.
+STARTS_EPISODE, FOLLOWS_GAP = 1, 2
+
+
+class ExtendedWrite(Write, tag=18):
+    """A write that says more than format 1 can."""
+
+    episode_breaks: list[Annotated[int, msgspec.Meta(ge=0, le=STARTS_EPISODE | FOLLOWS_GAP)]] | None = None
+
+    def needs_format(self) -> int:
+        return 2
+
+    def check(self) -> None:
+        super().check()
+        require(self.episode_breaks is None or len(self.episode_breaks) == self.count, "lengths")
+
+
+class Repack(_Format2Entry, tag=19):
+    """The entry's chunks hold copies of records whose old chunks are mostly waste."""
+
+    ids: np.ndarray
+    chunks: list[_ChunkLength]
+
+    def chunk_count(self) -> int:
+        return len(self.chunks)
+
+    def check(self) -> None:
+        require(is_int64(self.ids) and sum(self.chunks) == len(np.unique(self.ids)) == len(self.ids), "ids")
+
 
 Entry = (
     Write | Withdraw | Claim | Ack | GiveBack | EndDelay | Use | Prioritize | Delete | Requeue
     | TimeOutGroups | SetWriters | Heartbeat | Expire | Leave | Configure | Checkpoint | Upload
+    | ExtendedWrite | Repack
 )  # fmt: skip
 
 
 class Header(msgspec.Struct, array_like=True):
+    """An entry as it lies in the log, with who appended it."""
+
     handle: _Int64
-    number: _Int64  # counts up for each handle; a repeat is void, which makes retries safe
-    oldest_open: int  # the handle has seen the outcomes of all its parked writes before this number
+    sequence: _Int64  # counts up for each handle; a repeat is void, which makes retries safe
+    oldest_open: int  # the handle has seen the outcomes of all its parked writes before this sequence
     entry: Entry
 
 
@@ -171,6 +268,7 @@ def _unpack_array(kind: type, packed: Any) -> np.ndarray:
 
 
 def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    """A MessagePack decoder that also reads arrays."""
     return msgspec.msgpack.Decoder(kind, dec_hook=_unpack_array)
 
 
@@ -179,65 +277,46 @@ _unpack_header = decoder(Header).decode
 
 
 def require(holds: Any, what: str) -> None:
+    """Raise ValueError unless `holds`."""
     if not holds:
         raise ValueError(f"its {what} are not valid")
 
 
 def is_int64(values: np.ndarray) -> bool:
+    """Whether the array can hold ids."""
     return values.dtype == np.int64
 
 
-def check_write(entry: Write) -> None:
-    count = entry.count
-    require(0 < count < MOST_IDS and (not entry.chunks or sum(entry.chunks) == count), "counts")
-    for values, kind in ((entry.sizes, "i"), (entry.versions, "i"), (entry.priorities, "f")):
-        require(values is None or (values.dtype.kind == kind and len(values) in (1, count)), "arrays")
-    require(entry.priorities is None or not np.isinf(entry.priorities).any(), "priorities")
-    for each in (entry.groups, entry.group_sizes, entry.episodes, entry.episode_ends, entry.set_aside):
-        require(each is None or len(each) == count, "lengths")
-    require(entry.set_aside is None or entry.set_aside.dtype == bool, "arrays")
-    require(not entry.episodes or {list, dict}.isdisjoint(map(type, entry.episodes)), "episodes")
-
-
-def _check(entry: Entry) -> None:
-    """What the rules take for granted, and the types cannot say."""
-    if type(entry) is Write:
-        require(entry.chunks, "chunks")
-        check_write(entry)
-    elif type(entry) is Claim:
-        require(entry.candidates is None or is_int64(entry.candidates), "ids")
-    elif isinstance(entry, Use | Prioritize | Delete | Requeue):
-        require(is_int64(entry.ids), "ids")
-        if isinstance(entry, Prioritize):
-            values = entry.priorities
-            require(values.dtype.kind == "f" and len(values) == len(entry.ids), "priorities")
-            require(np.isfinite(values).all(), "priorities")
-
-
-def encode_header(header: Header) -> bytes:
+def encode_header(header: Header, version: int) -> bytes:
+    """`version` is the buffer's format, or the entry's if that is higher."""
     body = pack(header)
-    if isinstance(header.entry, Write | Configure):
+    if isinstance(header.entry, Write | Configure | _Format2Entry):
         try:  # once stored, an entry that cannot be read would shut everyone out
-            _check(_unpack_header(body).entry)
+            _unpack_header(body).entry.check()
         except (msgspec.DecodeError, ValueError) as error:
             raise RecordError(f"this cannot be stored: {error}. Nothing was written.") from None
-    return envelope.seal([body])
+    return envelope.seal([body], version=version)
 
 
 def decode_header(data: bytes, position: int) -> Header:
+    """Raises CorruptionError for damage, and ConfigError for a format that this release does not know."""
     what = f"log entry {position}"
     body = envelope.unseal(data, what)
     try:
         header: Header = _unpack_header(body)
-        _check(header.entry)
+        header.entry.check()
+        require(not isinstance(header.entry, Write) or header.entry.chunks, "chunks")
+        require(header.entry.needs_format() <= envelope.version_of(data), "version and tag")
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise CorruptionError(f"{what} is malformed: {error}") from error
     return header
 
 
-def chunk_key(handle: int, number: int, index: int) -> str:
-    return f"{handle:016x}-{number}-{index}"
+def chunk_key(handle: int, sequence: int, index: int) -> str:
+    """A chunk is named after its entry, so that its key is known before the entry has a position."""
+    return f"{handle:016x}-{sequence}-{index}"
 
 
-def chunk_keys(handle: int, number: int, count: int) -> list[str]:
-    return [chunk_key(handle, number, index) for index in range(count)]
+def chunk_keys(handle: int, sequence: int, count: int) -> list[str]:
+    """The keys of all the chunks of one entry."""
+    return [chunk_key(handle, sequence, index) for index in range(count)]

@@ -7,26 +7,35 @@ from typing import Any
 
 from rollstore._base.errors import ConfigError, CorruptionError
 
-FORMAT_VERSION = 1
+NEWEST_FORMAT = 2
 _CHECKSUM = struct.Struct("<I")
-_VERSION = bytes([FORMAT_VERSION])
 
 
-def seal(parts: Sequence[Any], label: str = "") -> bytes:
-    """Frame the parts. The checksum also covers `label`, so bytes found under another key do not pass."""
-    checksum = zlib.crc32(_VERSION, zlib.crc32(label.encode()))
+def seal(parts: Sequence[Any], label: str = "", version: int = 1) -> bytes:
+    """Wrap the parts. `version` is the lowest format that can read them.
+
+    The checksum also covers `label`, so bytes that are found under another key do not pass.
+    """
+    parts = [bytes([version]), *parts]
+    checksum = zlib.crc32(label.encode())
     for part in parts:
         checksum = zlib.crc32(part, checksum)
-    return b"".join([_CHECKSUM.pack(checksum), _VERSION, *parts])
+    return b"".join([_CHECKSUM.pack(checksum), *parts])
 
 
 def unseal(data: bytes, what: str, label: str = "") -> memoryview:
+    """The body, if the checksum matches and this release knows the version."""
     rest = memoryview(data)[_CHECKSUM.size :]
     if not rest or _CHECKSUM.unpack_from(data)[0] != zlib.crc32(rest, zlib.crc32(label.encode())):
         raise CorruptionError(f"{what} is damaged: its checksum does not match")
-    if rest[0] != FORMAT_VERSION:
+    if not 1 <= rest[0] <= NEWEST_FORMAT:
         raise ConfigError(
-            f"{what} has format version {rest[0]}, and this Rollstore reads version {FORMAT_VERSION}: "
+            f"{what} has format version {rest[0]}, and this Rollstore reads up to version {NEWEST_FORMAT}: "
             "upgrade Rollstore"
         )
     return rest[1:]
+
+
+def version_of(data: bytes) -> int:
+    """Of bytes that `unseal` has passed."""
+    return data[_CHECKSUM.size]

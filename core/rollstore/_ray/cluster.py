@@ -4,28 +4,31 @@ import contextlib
 import os
 import re
 import secrets
+import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollstore._base.errors import BackendError, ConfigError
+from rollstore._base.errors import BackendError, ConfigError, RollstoreError
+from rollstore._ray.actor import RollstoreActor
 from rollstore._ray.packing import pack
+from rollstore._ray.transport import RayTransport
 from rollstore._service.connection import RESTART_SECONDS, tell
-from rollstore._service.messages import Place, Plan
-from rollstore._service.server import RollstoreActor
+from rollstore._service.messages import Address, HasOpen, Plan, Stop
 
 _OWN_NAMESPACE = "rollstore"
 _ACTOR_NAME = re.compile(r"rollstore(?:-(\d+))?:(.*)")
-_PROCESS = os.getpid()
 _HOW_TO_START = (
     "call ray.init() first, or start one with `ray start --head`, or set RAY_ADDRESS to a running one"
 )
 
 
-def connect(namespace: str | None) -> str:
+def connect(namespace: str | None, inherited: bool) -> str:
+    """`inherited` says that Ray was already running in the process from which this one was forked."""
     if not ray.is_initialized():
         if os.environ.get("RAY_ADDRESS") == "local":
             raise ConfigError(
@@ -36,9 +39,16 @@ def connect(namespace: str | None) -> str:
             ray.init(address="auto", namespace=_OWN_NAMESPACE, ignore_reinit_error=True)
         except ConnectionError as error:
             raise ConfigError(f"wrap_in_ray=True needs a running Ray cluster: {_HOW_TO_START}") from error
-    elif os.getpid() != _PROCESS:
+    elif inherited or _has_lost_its_threads():
         raise ConfigError("Ray does not work in a forked process: start it with 'spawn', or as a Ray task")
     return namespace or str(ray.get_runtime_context().namespace)
+
+
+def _has_lost_its_threads() -> bool:
+    """Shows a fork that came before Rollstore was imported. Ray has no public way to ask."""
+    worker = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
+    listener = getattr(worker, "listener_thread", None)
+    return listener is not None and not listener.is_alive()
 
 
 def actor_name(name: str, shard: int) -> str:
@@ -57,6 +67,16 @@ def running_actors(namespace: str | None) -> list[tuple[str, int]]:
     listed = ray.util.list_named_actors(all_namespaces=True)
     matches = (_ACTOR_NAME.fullmatch(each["name"]) for each in listed if each["namespace"] == namespace)
     return sorted((unquote(match[2]), int(match[1] or 0)) for match in matches if match)
+
+
+def holders_of(file: str) -> Iterator[tuple[str, str]]:
+    """The buffer's name and the namespace of each actor that has this file open."""
+    for each in ray.util.list_named_actors(all_namespaces=True):
+        if match := _ACTOR_NAME.fullmatch(each["name"]):
+            name = unquote(match[2])
+            with contextlib.suppress(ValueError, RollstoreError):  # it has just stopped
+                if tell(RayTransport(ray.get_actor(each["name"], each["namespace"]), name), HasOpen(file)):
+                    yield name, each["namespace"]
 
 
 def start_actors(plan: Plan) -> Any:
@@ -94,8 +114,8 @@ def _nodes_for_shards() -> list[str]:
     return nodes[start:] + nodes[:start]
 
 
-def stop_actors(name: str, namespace: str | None, place: Place | None) -> bool:
-    """With a `place`, it refuses to stop a buffer of this name that is on other storage."""
+def stop_actors(name: str, namespace: str | None, address: Address | None) -> bool:
+    """With an `address`, it refuses to stop a buffer of this name that is on other storage."""
 
     def running() -> list[Any]:
         found = (
@@ -106,7 +126,7 @@ def stop_actors(name: str, namespace: str | None, place: Place | None) -> bool:
     actors = running()
     for actor in actors:
         with contextlib.suppress(BackendError):
-            tell(actor, name, "stop", place)
+            tell(RayTransport(actor, name), Stop(address))
     for actor in actors:
         ray.kill(actor)
     deadline = time.monotonic() + RESTART_SECONDS

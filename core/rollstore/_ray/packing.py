@@ -13,8 +13,8 @@ import numpy as np
 from ray import cloudpickle
 
 from rollstore._base.errors import ConfigError
-from rollstore._batches.batch import Batch
 from rollstore._format import codec
+from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import OBJECT, Column, objects
 from rollstore._records.values import Path
 
@@ -49,25 +49,25 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     payload: list[Any] | None = None
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not Batch or self.payload is not None:
+        if type(value) is not ColumnSet or self.payload is not None:
             return None
         runs: dict[Path, _Run] = {}
         self.payload = []
-        for path, column in value._columns.items():
+        for path, column in value.columns.items():
             if found := _as_run(column):
                 runs[path] = found[0]
                 self.payload += found[1]
-        others = {path: column for path, column in value._columns.items() if path not in runs}
-        self.payload += codec.encode_parts(others, value._length)
+        others = {path: column for path, column in value.columns.items() if path not in runs}
+        self.payload += codec.encode_parts(others, value.length)
         # A pickle of its own, or this method would be called for each of its items.
-        return pickle.dumps((list(value._columns), runs, value._meta, value._offsets, value._ragged))
+        return pickle.dumps((list(value.columns), runs, value.meta, value.offsets, value.ragged))
 
 
 class _Unpacker(pickle.Unpickler):
     payload: memoryview
     copies: bool
 
-    def persistent_load(self, described: bytes) -> Batch:
+    def persistent_load(self, described: bytes) -> ColumnSet:
         paths, runs, *rest = pickle.loads(described)
         columns, offset = {}, 0
         for path, (dtype, ends) in runs.items():
@@ -77,9 +77,7 @@ class _Unpacker(pickle.Unpickler):
             columns[path] = objects((flat[a:b] for a, b in itertools.pairwise([0, *ends])), len(ends))
         others, length = codec.decode(self.payload[offset:])
         columns |= {path: column.copy() for path, column in others.items()} if self.copies else others
-        batch = Batch._of({path: columns[path] for path in paths}, length)
-        batch._meta, batch._offsets, batch._ragged = rest
-        return batch
+        return ColumnSet({path: columns[path] for path in paths}, length, *rest)
 
 
 def pack(message: Any) -> Packed:

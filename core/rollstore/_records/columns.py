@@ -20,12 +20,14 @@ from rollstore._records.values import (
     check_depth,
     copy_of,
     normalise,
+    too_large,
 )
 
 # What one item of a column is. The numbers are part of the stored format.
 ARRAY, SCALAR, PYTHON, OBJECT = range(4)
 
 _PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
+_MOST_STACKED_BYTES = Limits().record_bytes
 _NUMBERS = (int, float, complex, np.ndarray, np.generic)
 
 
@@ -125,7 +127,7 @@ def bad_field(index: int | None, path: Path, reason: object) -> RecordError:
 def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
     gathered: dict[Path, list[Any]] = {}
     if len(records) > 4 and _gather_alike(records, (), gathered, limits):
-        return {path: column_of(items) for path, items in gathered.items()}
+        return _as_columns(gathered, limits)
     gathered.clear()
     for index, record in enumerate(records):
         fields: dict[Path, Any] = {}
@@ -133,7 +135,7 @@ def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
             mapping = record if type(record) is dict else as_mapping(record)
             if mapping is None:
                 raise Unsupported(f"expected a mapping or a dataclass, got {type(record).__name__}")
-            _flatten(mapping, (), fields, limits.depth, limits.fields)
+            _flatten(mapping, (), fields, limits.depth, limits)
         except Unsupported as error:
             raise bad_field(index, error.path, error) from None
         for path, value in fields.items():
@@ -141,6 +143,14 @@ def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
             if items is None:
                 items = gathered[path] = [MISSING] * len(records)
             items[index] = value
+    return _as_columns(gathered, limits)
+
+
+def _as_columns(gathered: dict[Path, list[Any]], limits: Limits) -> Columns:
+    """Stacking copies. Arrays that are too large to be stored stay as they are until they are refused."""
+    size = sum([items[0].nbytes for items in gathered.values() if type(items[0]) is np.ndarray])
+    if size > min(limits.record_bytes, _MOST_STACKED_BYTES):
+        return {path: objects(items, len(items)) for path, items in gathered.items()}
     return {path: column_of(items) for path, items in gathered.items()}
 
 
@@ -162,7 +172,7 @@ def _gather_alike(
 
 
 def _flatten(
-    mapping: Mapping[Any, Any], prefix: Path, fields: dict[Path, Any], depth: int, most: int
+    mapping: Mapping[Any, Any], prefix: Path, fields: dict[Path, Any], depth: int, limits: Limits
 ) -> None:
     for key, value in mapping.items():
         path = (*prefix, key if type(key) is str and key.isascii() else _field_name(key))
@@ -170,14 +180,19 @@ def _flatten(
             nested = None if type(value) in _LEAVES else as_mapping(value)
             if nested and all(isinstance(name, str) for name in nested):
                 check_depth(depth - 1)
-                _flatten(nested, path, fields, depth - 1, most)
+                _flatten(nested, path, fields, depth - 1, limits)
+            elif (
+                type(value) in (bytearray, memoryview)
+                and (size := memoryview(value).nbytes) > limits.record_bytes
+            ):
+                raise Unsupported(too_large(size, limits.record_bytes))
             else:
                 fields[path] = normalise(value, depth - 1)
         except Unsupported as error:
             error.path = error.path or path
             raise
-        if len(fields) > most:
-            raise Unsupported(f"more than limits.fields = {most} fields")
+        if len(fields) > limits.fields:
+            raise Unsupported(f"more than limits.fields = {limits.fields} fields")
 
 
 _LEAVES = frozenset({np.ndarray, float, int, bool, str, bytes, list, type(None)})

@@ -110,6 +110,10 @@ def all_stored_as_they_are(values: list[Any]) -> bool:
     return kinds <= _PLAIN
 
 
+def too_large(size: int, most: int) -> str:
+    return f"{size:,} bytes is more than limits.record_bytes = {most:,}"
+
+
 def check_depth(depth: int) -> None:
     if depth <= 0:
         raise Unsupported("nested more deeply than limits.depth allows, or contains itself")

@@ -9,34 +9,36 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from rollstore._base.errors import CorruptionError
-from rollstore._batches.batch import Batch
 from rollstore._engine.compaction import state_in
+from rollstore._engine.log_reading import PAGE, checkpoints_in
+from rollstore._format import envelope
 from rollstore._format.entries import Checkpoint, Header, chunk_keys, decode_header
 from rollstore._format.rules import replay
 from rollstore._format.state.state import EntryId, State
+from rollstore._payloads.chunking import locate
+from rollstore._records.column_set import ColumnSet
 from rollstore._storage.backend import Backend
-from rollstore._storage.caller import Storage
-from rollstore._storage.chunk import Chunk
+from rollstore._storage.caller import Caller
+from rollstore._storage.chunk import Chunk, content_of
 
-_PAGE = 1024
 _CHUNKS_PER_LOAD = 32
 _MOST_UNREADABLE = 4096  # positions in a row, after which the rest of the log counts as lost
 _READINGS = 5
 _KEY = re.compile(r"([0-9a-f]{16})-(\d{1,18})-(\d{1,9})")
 
 
-class Reader:
+class Inspector:
     """Goes on past damage, where an engine must stop."""
 
-    def __init__(self, backend: Backend, storage: Storage) -> None:
-        self.backend, self.storage = backend, storage
+    def __init__(self, backend: Backend, caller: Caller) -> None:
+        self.backend, self.caller = backend, caller
 
     def headers(self) -> Iterator[tuple[int, bytes | str]]:
         """Each position with its header, or with why the storage could not give it."""
-        start, limit, unreadable = 1, _PAGE, 0
+        start, limit, unreadable = 1, PAGE, 0
         while unreadable < _MOST_UNREADABLE:
             try:
-                page = self.storage.call(self.backend.headers, start, limit)
+                page = self.caller.call(self.backend.headers, start, limit)
             except CorruptionError as error:
                 if limit == 1:
                     if not unreadable:
@@ -45,16 +47,16 @@ class Reader:
                 limit = max(limit // 8, 1)
                 continue
             yield from page
-            if len(page) < limit:
+            if not page:
                 return
-            start, limit, unreadable = max(page[-1][0], start) + 1, min(2 * limit, _PAGE), 0
+            start, limit, unreadable = max(page[-1][0], start) + 1, min(2 * limit, PAGE), 0
 
     def chunks(self, keys: Sequence[str]) -> Iterator[Chunk | str | None]:
         """For each key its chunk, why it cannot be read, or None if there is none."""
         for start in range(0, len(keys), _CHUNKS_PER_LOAD):
             some = keys[start : start + _CHUNKS_PER_LOAD]
             try:
-                yield from self.storage.call(self.backend.load, some)
+                yield from self.caller.call(self.backend.load, some)
             except CorruptionError as error:
                 if len(some) == 1:
                     yield self.reason(error)
@@ -63,39 +65,39 @@ class Reader:
 
     def other_chunks(self, known: Container[str]) -> Iterator[tuple[EntryId, int, Chunk]]:
         """The intact chunks under other keys, each with its entry and index, in the order of each handle."""
-        places = {}
+        names = {}
         with contextlib.suppress(CorruptionError):
-            for key in self.storage.call(self.backend.chunk_keys):
+            for key in self.caller.call(self.backend.chunk_keys):
                 if key not in known and (match := _KEY.fullmatch(str(key))):
-                    places[key] = (EntryId(int(match[1], 16), int(match[2])), int(match[3]))
-        keys = sorted(places, key=places.__getitem__)
+                    names[key] = (EntryId(int(match[1], 16), int(match[2])), int(match[3]))
+        keys = sorted(names, key=names.__getitem__)
         for key, chunk in zip(keys, self.chunks(keys), strict=True):
             if isinstance(chunk, Chunk):
-                yield *places[key], chunk
+                yield *names[key], chunk
 
     def reason(self, error: CorruptionError) -> str:
-        return str(error).removeprefix(f"{self.storage.label}: ")
+        return str(error).removeprefix(f"{self.caller.label}: ")
 
 
 class History:
     """One reading of the log. `state` is exact up to its position, and damage hides what came of `later`."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, inspector: Inspector) -> None:
+        self._inspector = inspector
         self.problems: list[str] = []
-        self.headers: dict[int, Header] = {}
+        self.log: dict[int, tuple[Header, bytes]] = {}
         self.first = self.last = 0
         self._read()
         self.state = self._start()
         self._replay()
-        self.later = [header for position, header in self.headers.items() if position > self.state.position]
+        self.later = [header for position, (header, _) in self.log.items() if position > self.state.position]
 
     @property
     def whole(self) -> bool:
         return self.state.position >= self.last
 
     def _read(self) -> None:
-        for position, data in self._reader.headers():
+        for position, data in self._inspector.headers():
             if self.last and position != self.last + 1:
                 self.problems.append(f"log entry {self.last} is followed by entry {position}")
             self.first, self.last = self.first or position, max(self.last, position)
@@ -103,15 +105,13 @@ class History:
                 self.problems.append(data)
                 continue
             try:
-                self.headers[position] = decode_header(data, position)
+                self.log[position] = decode_header(data, position), data
             except CorruptionError as error:
                 self.problems.append(str(error))
 
     def _start(self) -> State:
         """The state in the newest checkpoint, or else the one before the first entry."""
-        found = [(h.entry, h) for h in self.headers.values() if isinstance(h.entry, Checkpoint)]
-        found = [(entry, header) for entry, header in found if not self._is_void_restore(entry)]
-        if not found:
+        if not (found := checkpoints_in(self.log)):
             if self.first <= 1:
                 return State()
             self.problems.append(f"the log starts at entry {self.first}, and names no checkpoint")
@@ -119,10 +119,10 @@ class History:
         entry, header = max(found, key=lambda each: each[0].covers)
         what = f"the checkpoint of entries up to {entry.covers}"
         try:
-            keys = chunk_keys(header.handle, header.number, entry.pieces)
-            pieces = self._reader.storage.call(self._reader.backend.load, keys)
+            keys = chunk_keys(header.handle, header.sequence, entry.pieces)
+            pieces = self._inspector.caller.call(self._inspector.backend.load, keys)
         except CorruptionError as error:
-            self.problems.append(f"{what}: {self._reader.reason(error)}")
+            self.problems.append(f"{what}: {self._inspector.reason(error)}")
             return State()
         try:
             state = state_in(pieces, what)
@@ -136,34 +136,30 @@ class History:
         return state or State()
 
     def _unnamed_checkpoints(self) -> Iterator[State]:
-        pieces = (each for each in self._reader.other_chunks(()) if isinstance(each[2]._content, bytes))
+        pieces = (each for each in self._inspector.other_chunks(()) if isinstance(content_of(each[2]), bytes))
         for _, own in itertools.groupby(pieces, key=lambda each: each[0]):
             with contextlib.suppress(CorruptionError):
                 yield state_in([chunk for _, _, chunk in own], "a checkpoint") or State()
 
-    def _is_void_restore(self, entry: Checkpoint) -> bool:
-        following = self.headers.get(entry.covers + 1)
-        return entry.restores and (following is None or following.entry is not entry)
-
     def _replay(self) -> None:
-        while header := self.headers.get(self.state.position + 1):
+        while logged := self.log.get(self.state.position + 1):
+            header, data = logged
             if isinstance(header.entry, Checkpoint) and header.entry.restores and not self.state.revision:
                 return  # its checkpoint could not be loaded
-            replay.apply(self.state, header)
+            replay.apply(self.state, header, envelope.version_of(data))
 
 
-def damaged_chunks(reader: Reader, state: State) -> Iterator[tuple[str, str | None, np.ndarray]]:
+def damaged_chunks(inspector: Inspector, state: State) -> Iterator[tuple[str, str | None, np.ndarray]]:
     """The key of each chunk that fails its records, why (None if it is missing), and their ids."""
     table = state.records.table
-    ids = table.ids[table.living()]
-    rows, starts = np.unique(state.chunks.rows_of(ids), return_index=True)
-    keys, first_ids = state.chunks.keys(rows), state.chunks.table.ids[rows]
-    members = np.split(ids, starts[1:]) if len(ids) else []
-    for key, first_id, own, chunk in zip(keys, first_ids, members, reader.chunks(keys), strict=True):
+    rows = table.living()
+    found = locate(state, rows)
+    for located, chunk in zip(found, inspector.chunks([each.key for each in found]), strict=True):
+        ids = table.ids[rows[located.among]]
         if not isinstance(chunk, Chunk):
-            yield key, chunk, own
-        elif not isinstance(chunk._content, Batch) or len(chunk._content) <= own[-1] - first_id:
-            yield key, f"chunk {key} lacks records", own
+            yield located.key, chunk, ids
+        elif not isinstance(content := content_of(chunk), ColumnSet) or len(content) <= located.inside.max():
+            yield located.key, f"chunk {located.key} lacks records", ids
 
 
 @dataclasses.dataclass
@@ -173,26 +169,26 @@ class Findings:
     damaged_records: int
 
 
-def verify(reader: Reader) -> Findings:
+def verify(inspector: Inspector) -> Findings:
     """What seems to be missing may just have been freed by a handle that is open, so it looks twice."""
-    history = _steady_history(reader)
-    damaged = list(damaged_chunks(reader, history.state))
-    now = _steady_history(reader).state if any(why is None for _, why, _ in damaged) else history.state
-    problems, count = list(history.problems), 0
+    history = _steady_history(inspector)
+    damaged = list(damaged_chunks(inspector, history.state))
+    now = _steady_history(inspector).state if any(why is None for _, why, _ in damaged) else history.state
+    problems, count, still_needed = list(history.problems), 0, now.chunks.bytes_by_key()
     for key, why, ids in damaged:
         # Past damage in the log, a chunk may be missing because its records were acknowledged.
-        if why is not None or (history.whole and len(now.records.table.find_living(ids))):
+        if why is not None or (history.whole and key in still_needed):
             held = f"record {ids[0]}" if len(ids) == 1 else f"{len(ids)} records, {ids[0]} to {ids[-1]}"
             problems.append(f"{why or f'chunk {key} is missing'} ({held})")
             count += len(ids)
     return Findings(history, problems, count)
 
 
-def _steady_history(reader: Reader) -> History:
+def _steady_history(inspector: Inspector) -> History:
     """A compaction in the middle of a reading looks like damage, but not like the same damage twice."""
-    history = History(reader)
+    history = History(inspector)
     for _ in range(_READINGS):
         problems = history.problems
-        if not problems or (history := History(reader)).problems == problems:
+        if not problems or (history := History(inspector)).problems == problems:
             break
     return history

@@ -1,52 +1,130 @@
-"""Says why a read cannot be served."""
+"""Whether a read can be served, must wait or has ended, and why. Local, served and sharded reads all ask
+here.
+"""
 
-from rollstore._base.errors import ConfigError, EndOfStream, RollstoreError, WriterLostError
-from rollstore._engine.interface import Read
+import msgspec
+
+from rollstore._base.errors import ConfigError, EndOfStream, WaitTimeoutError, WriterLostError
 from rollstore._format.state.records import DELAYED, LEASED
 from rollstore._format.state.state import State
-from rollstore._selection.own_strategy import OwnStrategy
+from rollstore._selection.read import Read
 
 
-def end_of_stream(state: State, name: str) -> RollstoreError:
-    if state.stream.status == "lost":
-        return WriterLostError(
-            f"{name!r} has nothing more to give, and its last writer died without releasing it"
+class Status(msgspec.Struct, gc=False):
+    """What a read finds. Each number is a count, so that the statuses of shards add up."""
+
+    stream: str
+    available: int  # units
+    size: int
+    min_size: int
+    capacity: int  # 0 without a bound
+    max_groups: int
+    incomplete_groups: int
+    waiting_writes: int
+    has_episodes: int
+    samples_ahead: float = 0  # of `samples_per_insert`, if that holds samples back
+    samples_per_insert: float = 0
+    delayed: int = 0
+    leased: int = 0
+    own_leases: int = 0
+    shards: int = 1
+
+
+def status_of(state: State, handle: int, read: Read, available: int) -> Status:
+    records, settings = state.records, state.settings
+    status = Status(
+        state.stream.status,
+        available,
+        records.count,
+        settings.min_size or 0,
+        settings.capacity or 0,
+        settings.max_groups or 0,
+        len(records.groups.open),
+        len(state.parked),
+        records.episodes.id_of.values is not None,
+    )
+    if read.subscription is not None:
+        counts = records.subscriptions[read.subscription].counts
+        status.delayed, status.leased = counts[DELAYED], counts[LEASED]
+        if status.leased and (own := state.handles.get(handle)):
+            status.own_leases = sum(held.subscription == read.subscription for held in own.leases.values())
+    elif not state.ratio_allows_sample():
+        status.samples_ahead, status.samples_per_insert = (
+            -state.samples_owed(),
+            settings.samples_per_insert or 0,
         )
-    return EndOfStream(f"{name!r} has nothing more to give, and its stream has ended")
+    return status
 
 
-def refuse_hopeless(state: State, name: str, read: Read, leasing: bool) -> None:
-    settings = state.settings
-    most = min(settings.capacity or read.n, (read.unit._noun == "groups" and settings.max_groups) or read.n)
-    draws_repeats = not leasing and (read.strategy._random or isinstance(read.strategy, OwnStrategy))
-    if read.n > most and not read.partial and not draws_repeats:
+def whole_stream(streams: list[str]) -> str:
+    """Of several shards: open while any is."""
+    return next(status for status in ("open", "lost", "ended") if status in streams)
+
+
+def combined(statuses: list[Status]) -> Status:
+    streams, *counts = zip(*map(msgspec.structs.astuple, statuses), strict=True)
+    return Status(whole_stream(list(streams)), *map(sum, counts))
+
+
+def least_units(read: Read, status: Status, last_try: bool) -> int:
+    """The fewest units that the read accepts now, or 0 if it cannot be served now."""
+    if read.leasing:
+        least = 1 if status.stream != "open" or (read.partial and last_try) else read.n
+        return least if status.available >= least else 0
+    allowed = status.size >= status.min_size and not status.samples_ahead
+    return read.n if allowed and status.available >= (1 if read.may_repeat else read.n) else 0
+
+
+def has_ended(status: Status) -> bool:
+    """For a read that cannot be served: whether nothing more can come.
+
+    Records that others have leased may come back. A reader with a lease of its own is told the end all
+    the same, or two readers that each hold one would wait for each other.
+    """
+    return status.stream != "open" and not status.delayed and bool(status.own_leases or not status.leased)
+
+
+def gives_up(read: Read, status: Status, name: str, timed_out_after: float | None) -> bool:
+    """For a read that cannot be served: False to wait, True to return no records. Raises if it fails."""
+    if has_ended(status):
+        if status.stream == "lost":
+            raise WriterLostError(
+                f"{name!r} has nothing more to give, and its last writer died without releasing it"
+            )
+        raise EndOfStream(f"{name!r} has nothing more to give, and its stream has ended")
+    if read.partial:
+        return timed_out_after is not None
+    most = min(status.capacity or read.n, (read.unit.noun == "groups" and status.max_groups) or read.n)
+    if read.n > most and not read.may_repeat:
         raise ConfigError(
-            f"{name!r} holds at most {most} {read.unit._noun}, so it can never give {read.n} at once"
+            f"{name!r} holds at most {most} {read.unit.noun}, so it can never give {read.n} at once"
         )
+    if timed_out_after is not None:
+        raise WaitTimeoutError(explain(read, status, name, timed_out_after))
+    return False
 
 
-def describe_shortfall(state: State, name: str, read: Read, count: int, waited: float, leasing: bool) -> str:
-    records, settings, noun = state.records, state.settings, read.unit._noun
-    if not leasing and records.count < (settings.min_size or 0):
-        return f"{name!r} had {records.count} of min_size={settings.min_size} records after {waited:g} s."
-    if not leasing and not state.ratio_allows_sample():
+def explain(read: Read, status: Status, name: str, waited: float) -> str:
+    """Why the read has had to wait."""
+    noun, when = read.unit.noun, f"after {waited:g} s" + f", in {status.shards} shards" * (status.shards > 1)
+    if not read.leasing and status.size < status.min_size:
+        return f"{name!r} had {status.size} of min_size={status.min_size} records {when}."
+    if status.samples_ahead:
         return (
-            f"{name!r} gave no sample for {waited:g} s: readers are {-state.samples_owed():,.0f} samples "
-            f"ahead of samples_per_insert={settings.samples_per_insert:g}."
+            f"{name!r} gave no sample for {waited:g} s: readers are {status.samples_ahead:,.0f} samples "
+            f"ahead of samples_per_insert={status.samples_per_insert:g}."
         )
-    notes = []
-    if noun == "groups" and records.groups.open:
-        notes.append(f"{len(records.groups.open)} more are incomplete")
-    if noun not in ("records", "groups") and records.count and records.episodes.number.values is None:
-        notes.append("no record was written with episode=")
-    elif noun == "episodes" and records.count:
-        notes.append("an episode counts only if it has ended and lost no step")
-    if leasing and (subscription := records.subscriptions.get(read.subscription)):
-        counts = {"leased": subscription.counts[LEASED], "delayed": subscription.counts[DELAYED]}
-        notes += [f"{number} records are {what}" for what, number in counts.items() if number]
-    if read.min_version is not None:
-        notes.append(f"counting from version {read.min_version}")
-    if state.parked:
-        notes.append(f"{len(state.parked)} writes wait for room")
-    detail = f" ({'; '.join(notes)})" if notes else ""
-    return f"{name!r} had {count} of {read.n} {noun} after {waited:g} s{detail}."
+    needs_episodes = noun not in ("records", "groups") and status.size
+    notes = {
+        f"{status.incomplete_groups} more are incomplete": noun == "groups" and status.incomplete_groups,
+        "no record was written with episode=": needs_episodes and not status.has_episodes,
+        "an episode counts only if it has lost no step, and has ended at 'terminated' or 'truncated'": (
+            noun == "episodes" and status.size and status.has_episodes
+        ),
+        f"{status.leased} records are leased": status.leased,
+        f"{status.delayed} records are delayed": status.delayed,
+        f"counting from version {read.min_version}": read.min_version is not None,
+        f"{status.waiting_writes} writes wait for room": status.waiting_writes,
+    }
+    detail = "; ".join(note for note, holds in notes.items() if holds)
+    return f"{name!r} had {status.available} of {read.n} {noun} {when}{f' ({detail})' if detail else ''}."

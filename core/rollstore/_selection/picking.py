@@ -1,6 +1,5 @@
 """What strategies pick from, and the ways of drawing that they share."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import ClassVar
@@ -65,11 +64,27 @@ class Source(msgspec.Struct):
         return np.array(picked, np.int64)
 
 
-class BuiltInStrategy(ABC):
-    """Picks through an index, where a user's strategy is shown every candidate."""
+class Picker(msgspec.Struct, frozen=True):
+    """What a strategy does. `rollstore.strategies` has the plain data that users give."""
 
-    _random: ClassVar[bool] = False
+    random: ClassVar[bool] = False
+    oldest_first: ClassVar[bool] = False  # then a claim need not name its records
+    sees_all: ClassVar[bool] = False  # a user's own: it is shown every candidate, and may pick too few
 
-    @abstractmethod
-    def _pick(self, source: Source, n: int) -> Picks:
+    def pick(self, source: Source, n: int) -> Picks:
         """Unless it draws with replacement, `n` is at most `source.available`."""
+        raise NotImplementedError
+
+    def merge_keys(self, source: Source, picks: Picks, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Ranks and ties of the picks. Of all shards' picks, those with the lowest are what one buffer
+        would pick.
+        """
+        return np.zeros(len(ids)), ids
+
+    def masses(self, source: Source) -> tuple[float, float]:
+        """For a random strategy, the mass of all units and of the lightest."""
+        return float(source.available), 1.0
+
+    def weight_exponent(self) -> float:
+        """A unit's weight is the lightest mass over its own, to this power."""
+        return 0.0

@@ -1,92 +1,99 @@
-"""The actor: one replica of a buffer, or of a shard, with an engine for each client."""
+"""A server: one replica of a buffer, or of a shard, with a session for each client."""
 
 import contextlib
 import dataclasses
-import functools
-import os
 import time
-import warnings
-
-import ray
 
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
 from rollstore._base.secrets import redact
 from rollstore._config import shares
 from rollstore._config.config import StorageConfig, limits_of, stored_settings
-from rollstore._engine import snapshots
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.opening import join_buffer, open_replica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
-from rollstore._ray.packing import Packed, pack, unpack
-from rollstore._service.messages import Join, Place, Plan, Reply, Request, Welcome
-from rollstore._service.session import Guest, Turn
+from rollstore._service.messages import (
+    Address,
+    Destroy,
+    Forget,
+    HasOpen,
+    Join,
+    Leave,
+    Plan,
+    Reply,
+    Request,
+    Stop,
+    Welcome,
+)
+from rollstore._service.session import ServerSession, Turn
 
 _FORGET_AFTER = 600.0  # seconds of silence; a live client is heard far more often
 
 
-class RollstoreActor:
+class Server:
     """It opens the storage at the first join, where an error can reach the client."""
 
-    def __init__(self, plan: Packed) -> None:
-        self._packed_plan = plan
-        with warnings.catch_warnings(action="ignore"):  # Ray answers with a call that it has deprecated
-            self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
-        self._in_use = self._restarted
+    def __init__(self, plan: Plan, host: str, node: str, restarted: bool) -> None:
+        """`host` is what runs it, for errors. `restarted` says whether an earlier life of it has died."""
+        self._plan, self._host, self._node = plan, host, node
+        self._restarted = self._in_use = restarted
         self._stopped = False
         self._replica: Replica | None = None
-        self._guests: dict[int, Guest] = {}
+        self.sessions: dict[int, ServerSession] = {}
         self._turns: dict[int, Turn] = {}
 
-    @functools.cached_property
-    def _plan(self) -> Plan:
-        return unpack(self._packed_plan)  # type: ignore[no-any-return]
-
-    async def call(self, message: Packed) -> Packed:
+    async def answer(self, request: Request) -> Reply:
         try:
-            return pack(await self._answer(unpack(message)))
+            match call := request.call:
+                case Forget():
+                    self._forget(call.handle)
+                    return Reply()
+                case Stop():
+                    return Reply(self._stop(call))
+                case HasOpen():
+                    return Reply(self._replica is not None and self._plan.address.file == call.file)
+            return await self._answer_client(request)
         except RollstoreError as error:
-            return pack(Reply(error=error))
+            client = self.sessions.get(request.handle)
+            return Reply(error=error, was_expired=client is not None and client.was_expired())
 
-    async def _answer(self, request: Request) -> Reply:
-        if request.method in ("forget", "stop", "stop_if_unused"):
-            return Reply(getattr(self, f"_{request.method}")(*request.args))
+    async def _answer_client(self, request: Request) -> Reply:
         if self._stopped:
-            raise BackendError(f"the Ray actor of {self._plan.config.name!r} was shut down")
-        guest = self._guests.get(request.handle)
-        if request.method == "join" and (guest is None or guest.epoch < request.epoch):
-            guest, value = self._join(request.handle, request.epoch, *request.args)
-        elif request.method == "join" or guest is None or guest.epoch != request.epoch:
+            raise BackendError(f"the server of {self._plan.config.name!r} in {self._host} was shut down")
+        client, call = self.sessions.get(request.handle), request.call
+        if isinstance(call, Join) and (client is None or client.epoch < request.epoch):
+            client, value = self._join(request.handle, request.epoch, call)
+        elif isinstance(call, Join) or client is None or client.epoch != request.epoch:
             return Reply(unknown_client=True)
-        elif request.method == "destroy":
-            self._destroy(guest.engine)
+        elif isinstance(call, Destroy):
+            self._destroy(client.engine)
             return Reply()
         else:
-            value = await guest.answer(request)
-            if request.method == "leave":
-                del self._guests[request.handle]
-        state = guest.engine.replica.state
-        return Reply(
-            value, None, (state.revision, state.settings) if state.revision != request.revision else None
-        )
+            value = await client.answer(request)
+            if isinstance(call, Leave):
+                del self.sessions[request.handle]
+        state = client.engine.replica.state
+        settings = (state.revision, state.settings) if state.revision != request.revision else None
+        return Reply(value, None, settings, was_expired=client.was_expired())
 
-    def _join(self, handle: int, epoch: int, join: Join) -> tuple[Guest, Welcome]:
-        if join.place is not None:
-            self._check_place(join.place)
+    def _join(self, handle: int, epoch: int, join: Join) -> tuple[ServerSession, Welcome]:
+        if join.address is not None:
+            self._check_address(join.address)
         for silent in [
-            h for h, other in self._guests.items() if other.heard < time.monotonic() - _FORGET_AFTER
+            h for h, other in self.sessions.items() if other.heard < time.monotonic() - _FORGET_AFTER
         ]:
             self._forget(silent)
-        guest = self._guests.get(handle) or Guest(self._open_engine(handle, epoch, join), self._turns)
-        guest.resume(epoch, join.writers, join.leases)
-        self._guests[handle], self._in_use = guest, True
-        node = ray.get_runtime_context().get_node_id()
-        return guest, Welcome(guest.engine.replica.backend.path, self._plan.place.shards, node)
+        client = self.sessions.get(handle) or ServerSession(
+            self._open_engine(handle, epoch, join), self._turns
+        )
+        client.resume(epoch, join)
+        self.sessions[handle], self._in_use = client, True
+        return client, Welcome(client.engine.replica.backend.path, self._plan.address.shards, self._node)
 
-    def _check_place(self, given: Place) -> None:
+    def _check_address(self, given: Address) -> None:
         if given.storage_type is None:
             return
-        own, backend = self._plan.place, self._replica.backend if self._replica else None
+        own, backend = self._plan.address, self._replica.backend if self._replica else None
         same_path = (
             (given.file == own.file if own.file else given.path == own.path)
             or (backend is not None and given.path == backend.path)
@@ -101,13 +108,13 @@ class RollstoreActor:
         for name, pair in differences.items():
             if pair is not None and pair[0] != pair[1]:
                 raise ConfigError(
-                    f"{self._plan.config.name!r} already runs in Ray with {name}={redact(pair[0])!r}, but "
-                    f"was asked for with {name}={redact(pair[1])!r}: use another name or ray_namespace, or "
-                    "stop the running one with rollstore.shutdown"
+                    f"{self._plan.config.name!r} already runs in {self._host} with "
+                    f"{name}={redact(pair[0])!r}, but was asked for with {name}={redact(pair[1])!r}: use "
+                    "another name or ray_namespace, or stop the running one with rollstore.shutdown"
                 )
 
     def _open_engine(self, handle: int, epoch: int, join: Join) -> LocalEngine:
-        plan, shards = self._plan, self._plan.place.shards
+        plan, shards = self._plan, self._plan.address.shards
         config = dataclasses.replace(
             plan.config,
             name=shares.stored_name(plan.config.name, plan.shard, shards),
@@ -122,35 +129,28 @@ class RollstoreActor:
         if seed is not None:
             seed += (plan.shard << 64) + (epoch << 96)  # or else they would repeat each other's draws
         engine = LocalEngine(session, seed, limits_of(join.config))
-        if join.snapshot is not None:
-            snapshots.restore(session, engine.reading, join.snapshot)
-            if changes := stored_settings(config):
-                engine.reconfigure(changes)
         if not replica.state.revision:
             shares.refuse_other_division(plan.config.name, shards, replica.backend.names())
         elif shards > 1:
             self._check_shares(engine, join.config, config)
-        join_buffer(session, config)
+        join_buffer(engine, config, join.snapshot)
         return engine
 
     def _open_replica(self, config: StorageConfig) -> Replica:
-        with contextlib.suppress(OSError):  # another node may lack it
-            os.chdir(self._plan.directory)
-        replica = open_replica(config, self._plan.factory, time.monotonic)
-        replica.pools.lends = True
+        replica = open_replica(config, self._plan.factory, served=True)
         backend = replica.backend
         if self._restarted and not backend.durable and backend.sharing in ("private", "process"):
             replica.close()
             raise BackendError(
-                f"the records of {config.name!r} are lost: they were in the memory of an actor that died. "
+                f"the records of {config.name!r} are lost: they were in the memory of a server that died. "
                 f"To start empty, open it again after rollstore.shutdown(name={self._plan.config.name!r}); "
-                "to outlive the actor, use durable storage"
+                "to outlive the server, use durable storage"
             )
         return replica
 
     def _check_shares(self, engine: LocalEngine, whole: StorageConfig, share: StorageConfig) -> None:
         """As `join_buffer` does, but in the figures that the user knows."""
-        shards = self._plan.place.shards
+        shards = self._plan.address.shards
         for name in shares.DIVIDED:
             stored = getattr(engine.settings, name)
             if getattr(share, name) not in (None, stored):
@@ -161,31 +161,28 @@ class RollstoreActor:
 
     def _forget(self, handle: int) -> None:
         """Free a client's memory. What it holds expires like that of any silent handle."""
-        if guest := self._guests.pop(handle, None):
-            with guest.engine.session:
-                guest.engine.reading.close()
-                guest.engine.replica.evicted.pop(handle, None)
+        if client := self.sessions.pop(handle, None):
+            with client.engine.session:
+                client.engine.forget()
 
-    def _stop(self, place: Place | None) -> None:
-        if place is not None:
-            self._check_place(place)
+    def _stop(self, call: Stop) -> bool:
+        if call.only_if_unused and self._in_use:
+            return self._stopped
+        if call.address is not None:
+            self._check_address(call.address)
         self._stopped = True
         replica, self._replica = self._replica, None
-        with contextlib.suppress(RollstoreError):  # storage that is down must not keep the actor alive
+        with contextlib.suppress(RollstoreError):  # storage that is down must not keep the server alive
             try:
-                for guest in self._guests.values():
-                    guest.engine.leave()
+                for client in self.sessions.values():
+                    client.engine.leave()
             finally:
-                self._guests.clear()
+                self.sessions.clear()
                 if replica is not None:
                     replica.close()
+        return True
 
     def _destroy(self, engine: LocalEngine) -> None:
         engine.destroy()
-        self._guests.clear()  # without a word, which would bring the log back
+        self.sessions.clear()  # without a word, which would bring the log back
         self._stopped, self._replica = True, None
-
-    def _stop_if_unused(self) -> bool:
-        if not self._in_use:
-            self._stop(None)
-        return self._stopped

@@ -7,16 +7,19 @@ import threading
 import zlib
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstore._base.errors import ConfigError, FullError, RecordError, RollstoreError, WaitTimeoutError
-from rollstore._base.waiting import Deadline
-from rollstore._batches import intake
-from rollstore._batches.batch import Batch
-from rollstore._engine.interface import Steps
-from rollstore._service.connection import sleep
+from rollstore._base.waiting import Deadline, Steps
+from rollstore._format.rules.room import Usage
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.flags import episode_ends
+from rollstore._records.numbering import whole_ids
+from rollstore._records.sizes import total_bytes
 from rollstore._service.remote import RemoteEngine
-from rollstore._sharding.fanout import polling_pauses, together, whole_ids
+from rollstore._sharding.commands import HasRoom
+from rollstore._sharding.fanout import polling_pauses, together
 
 _MOST_RECORDS_UNSPLIT = 256
 _PARTS_OF_A_SHARD = 8  # a write that would fill more than one of these is spread
@@ -31,7 +34,7 @@ def _hash(key: int | str) -> int:
 
 class ShardedWriting:
     def __init__(self, shards: list[RemoteEngine], seed: int | None) -> None:
-        self._shards, self._name = shards, shards[0].link.name
+        self._shards, self._name = shards, shards[0].connection.name
         # Short-lived handles must not all start at one shard.
         first = secrets.randbelow(len(shards)) if seed is None else seed
         self._turns, self._episode_turns = itertools.count(first), itertools.count(first)
@@ -39,21 +42,21 @@ class ShardedWriting:
         self._lock = threading.Lock()
 
     def write(
-        self, batch: Batch, sizes: np.ndarray, key: int | str | None, timeout: float
+        self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float
     ) -> Steps[np.ndarray]:
-        if key is not None and "episodes" in batch._meta:
+        if key is not None and batch.meta.episode_keys is not None:
             raise ConfigError(
                 f"with shards, a write cannot have both key and episode: a repeat might go to another shard."
                 f"{_NOTHING_WRITTEN}"
             )
         with self._lock:
             owners = self._owners(batch, sizes, key)
-            before = self._route_episodes(batch, owners) if "episodes" in batch._meta else {}
+            before = self._route_episodes(batch, owners) if batch.meta.episode_keys is not None else {}
         try:
             if (owners != owners[0]).any():
                 return (yield from self._write_parts(batch, sizes, key, timeout, owners))
             shard = int(owners[0])
-            if key is None and not batch._meta.keys() & {"groups", "episodes"}:
+            if key is None and batch.meta.groups is batch.meta.episode_keys is None:
                 return (yield from self._write_anywhere(batch, sizes, timeout, shard))
             return (yield from self._write_to(shard, batch, sizes, key, timeout))
         except BaseException:
@@ -61,9 +64,9 @@ class ShardedWriting:
                 self._open_episodes |= before
             raise
 
-    def _owners(self, batch: Batch, sizes: np.ndarray, key: int | str | None) -> np.ndarray:
+    def _owners(self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None) -> np.ndarray:
         count, settings = len(batch), self._shards[0].settings
-        loads = _load_of(batch, sizes)
+        loads = msgspec.structs.astuple(_usage_of(batch, sizes))
         bounds = (settings.capacity, settings.max_bytes, settings.max_groups)
         spread = count > _MOST_RECORDS_UNSPLIT or any(
             bound and load * _PARTS_OF_A_SHARD > bound for load, bound in zip(loads, bounds, strict=True)
@@ -72,16 +75,16 @@ class ShardedWriting:
         owners = (first % len(self._shards) + np.arange(count) * spread) % len(self._shards)
         if spread and key is None:
             self._turns = itertools.count(int(owners[-1]) + 1)
-        if "groups" in batch._meta:
-            groups = batch.groups.tolist()
+        if batch.meta.groups is not None:
+            groups = batch.metadata("groups").tolist()
             homes = {group: _hash(group) % len(self._shards) for group in set(groups) - {None}}
             owners = np.array([homes.get(*each) for each in zip(groups, owners.tolist(), strict=True)])
         return owners
 
-    def _route_episodes(self, batch: Batch, owners: np.ndarray) -> dict[Any, int]:
+    def _route_episodes(self, batch: ColumnSet, owners: np.ndarray) -> dict[Any, int]:
         """Send each step where its episode began. Returns the homes of those that were already open."""
-        ends = np.logical_or(*(intake.flag(batch, name) for name in intake.END_FLAGS)).tolist()
-        episodes, groups = batch.episodes.tolist(), batch.groups.tolist()
+        ends = episode_ends(batch).tolist()
+        episodes, groups = batch.metadata("episode_keys").tolist(), batch.metadata("groups").tolist()
         before = {key: self._open_episodes[key] for key in set(episodes) & self._open_episodes.keys()}
         homes = dict(before)
         for index, (episode, group, ended) in enumerate(zip(episodes, groups, ends, strict=True)):
@@ -108,7 +111,7 @@ class ShardedWriting:
         return whole_ids(ids, shard, len(self._shards))
 
     def _write_anywhere(
-        self, batch: Batch, sizes: np.ndarray, timeout: float, first: int
+        self, batch: ColumnSet, sizes: np.ndarray, timeout: float, first: int
     ) -> Steps[np.ndarray]:
         deadline, shards, tries = Deadline(timeout), len(self._shards), 0
         while True:
@@ -128,17 +131,19 @@ class ShardedWriting:
 
         if not deadline.left:
             raise WaitTimeoutError(describe(deadline.timeout) + _NOTHING_WRITTEN)
-        yield sleep(deadline, seconds, describe)
+        yield deadline.sleep(seconds, describe)
 
     def _write_parts(
-        self, batch: Batch, sizes: np.ndarray, key: int | str | None, timeout: float, owners: np.ndarray
+        self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float, owners: np.ndarray
     ) -> Steps[np.ndarray]:
         """The timeout holds until all the shards have room. After that, giving up would leave a part."""
         rows = {shard: np.flatnonzero(owners == shard) for shard in np.unique(owners).tolist()}
-        parts = {s: (batch._take(own), sizes[own] if len(sizes) > 1 else sizes) for s, own in rows.items()}
+        parts = {s: (batch.take(own), sizes[own] if len(sizes) > 1 else sizes) for s, own in rows.items()}
         settings, deadline, pauses = self._shards[0].settings, Deadline(timeout), polling_pauses()
         while settings.bounded:
-            calls = (self._shards[s].link.call("has_room", _load_of(*part), key) for s, part in parts.items())
+            calls = (
+                self._shards[s].connection.call(HasRoom(_usage_of(*part), key)) for s, part in parts.items()
+            )
             if all((yield from together(calls))):
                 break
             if settings.on_full == "error":
@@ -165,8 +170,7 @@ class ShardedWriting:
         return ids[np.argsort(np.concatenate(list(rows.values())))] if len(ids) == len(batch) else ids
 
 
-def _load_of(batch: Batch, sizes: np.ndarray) -> tuple[int, int, int]:
-    """Records, bytes and groups."""
-    keys = batch.groups.tolist() if "groups" in batch._meta else []
+def _usage_of(batch: ColumnSet, sizes: np.ndarray) -> Usage:
+    keys = batch.metadata("groups").tolist() if batch.meta.groups is not None else []
     groups = len(set(keys) - {None}) + keys.count(None) if keys else len(batch)
-    return len(batch), int(np.broadcast_to(sizes, len(batch)).sum()), groups
+    return Usage(len(batch), total_bytes(sizes, len(batch)), groups)

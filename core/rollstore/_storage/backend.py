@@ -27,6 +27,11 @@ class Backend(ABC):
     sharing: Sharing = "process"
     """Who may open the same buffer. A private backend has one handle, so the engine logs nothing to it."""
 
+    frees_records: bool = True
+    """Whether `drop` gives back the space of a chunk's records. If not, moving records would only add to
+    it.
+    """
+
     _last_wait: tuple[int, float] = (-1, 0.0)
 
     def __init__(self, path: str, name: str, *, create: bool = True) -> None:
@@ -47,7 +52,10 @@ class Backend(ABC):
 
     @abstractmethod
     def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
-        """The first `limit` kept headers at `start` or later, in order, with their positions."""
+        """The first kept headers at `start` or later, in order, with their positions.
+
+        It gives at most `limit`. It may give fewer, but at least two if there are two and `limit` allows it.
+        """
 
     @abstractmethod
     def load(self, keys: Sequence[str]) -> Sequence[Chunk | None]:

@@ -6,15 +6,17 @@ from typing import Any
 
 from rollstore._base.errors import BackendError, ConfigError, CorruptionError, RecordError
 from rollstore._base.secrets import redact, scrub, secrets_in
-from rollstore._engine.interface import T
+from rollstore._base.waiting import T
 
 RETRY_SECONDS = 3.0
 
 
-class Storage:
+class Caller:
+    """`label` names the buffer in errors."""
+
     def __init__(self, path: str, name: str, options: Any) -> None:
         self.label = f"{name!r} at {redact(path)}" if path else repr(name)
-        self._secrets = sorted({*secrets_in(path), *secrets_in(options)}, key=len, reverse=True)
+        self._secrets = secrets_in(path, options)
 
     def call(self, action: Callable[..., T], *args: Any) -> T:
         """Every call is safe to repeat: a header that lands twice is void the second time."""

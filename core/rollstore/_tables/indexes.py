@@ -3,6 +3,7 @@
 A change only notes its rows. The next read that needs the tree scores them again.
 """
 
+import random
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
@@ -15,8 +16,10 @@ from rollstore._tables.trees import Tree
 # What changed about a row.
 PRESENCE, STATUS, PRIORITY, USES = 1, 2, 4, 8
 
-_MAX_INDEXES = 32
+_MOST_BYTES = 512 << 20
+_LEAST_KEPT = 8  # whatever their size, since one read can need several
 _REBUILD_BLOCK = 1 << 16
+_chance = random.Random(0)
 T = TypeVar("T", bound=Tree)
 
 
@@ -35,7 +38,7 @@ class Index(Generic[T]):
         self.depends_on = scoring.depends_on
         self.touched: list[Rows] = []
         self.changes = 0
-        self.patience = table.count + 1024  # with more touched rows than this, a rebuild is cheaper
+        self.touches_left = table.count + 1024  # with more touched rows than this, a rebuild is cheaper
         for start in range(table.first, table.end, _REBUILD_BLOCK):
             stop = min(start + _REBUILD_BLOCK, table.end)
             tree.leaves[start:stop] = scoring.score(np.arange(start, stop))
@@ -45,11 +48,11 @@ class Index(Generic[T]):
         touched = [listed(rows) for rows in self.touched]
         rows = scoring.affected(touched[0] if len(touched) == 1 else np.concatenate(touched), self.changes)
         self.tree.update(rows, scoring.score(rows))
-        self.touched, self.changes, self.patience = [], 0, table.count + 1024
+        self.touched, self.changes, self.touches_left = [], 0, table.count + 1024
 
 
 class Indexes:
-    """The indexes that were used last. They are a cache: results never depend on what is in it."""
+    """The indexes that were used lately. They are a cache: results never depend on what is in it."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -59,13 +62,20 @@ class Indexes:
     def tree(self, kind: type[T], scoring: Scoring) -> T:
         index = self._by_key.pop(scoring.key, None)  # stays out if scoring raises
         if index is None or index.generation != self._table.generation:
+            self._make_room()
             index = Index(self._table, kind(len(self._table.alive)), scoring)
         elif index.touched:
             index.refresh(self._table, scoring)
         self._by_key[scoring.key] = index
-        if len(self._by_key) > _MAX_INDEXES:
-            self.forget(next(iter(self._by_key)))
         return index.tree  # type: ignore[return-value]
+
+    def _make_room(self) -> None:
+        """Forget at random. Readers take turns, so the least recently used is the one needed next."""
+        while (
+            len(self._by_key) > _LEAST_KEPT
+            and sum(i.tree.nbytes for i in self._by_key.values()) > _MOST_BYTES
+        ):
+            self.forget(_chance.choice(list(self._by_key)[: 1 - _LEAST_KEPT]))
 
     def touch(self, rows: Rows, change: int) -> None:
         for key, index in list(self._by_key.items()) if self._by_key else ():
@@ -76,8 +86,8 @@ class Indexes:
         if index := self._by_key.get(key):
             index.touched.append(rows)
             index.changes |= change
-            index.patience -= count_of(rows) + 8
-            if index.patience < 0:
+            index.touches_left -= count_of(rows) + 8
+            if index.touches_left < 0:
                 self.forget(key)
 
     def forget(self, key: Hashable) -> None:

@@ -1,5 +1,6 @@
 """Rows of metadata in id order, held in NumPy arrays."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,8 @@ class TableColumn:
 
 
 class Table:
-    """Rows are added at the end and die in place. When the arrays are used up, the living close ranks.
+    """Rows are added at the end, and a removed row is only marked dead. When the arrays are used up, the
+    living rows are moved together.
 
     Only `append` moves rows. It then raises `generation`, so keep ids, not rows, across it.
     """
@@ -89,15 +91,32 @@ class Table:
         self.end = 0
         self.count = 0
         self.generation = 0
-        self.columns: dict[Any, TableColumn] = {}
+        self.columns: dict[str, TableColumn] = {}
+        self.local_columns: dict[Hashable, TableColumn] = {}  # known to this process alone, and never saved
         # From this row on, ids have no gaps and id = row + shift. Only earlier rows need a search.
         self._regular_from = 0
         self._shift = 0
 
-    def column(self, name: Any, dtype: Any, default: Any = 0) -> TableColumn:
+    def column(self, name: str, dtype: Any, default: Any = 0) -> TableColumn:
         if name not in self.columns:
             self.columns[name] = TableColumn(self, dtype, default)
         return self.columns[name]
+
+    def local_column(self, name: Hashable, dtype: Any, default: Any = 0) -> TableColumn:
+        if name not in self.local_columns:
+            self.local_columns[name] = TableColumn(self, dtype, default)
+        return self.local_columns[name]
+
+    def take_local_columns(self, old: "Table") -> np.ndarray:
+        """Copy them from an older table of the same ids. Returns the old rows that this one lacks."""
+        old_rows = old.living()
+        rows = self.find(old.ids[old_rows])
+        stays = rows != GONE
+        for name, column in old.local_columns.items():
+            if column.values is not None:
+                own = self.local_column(name, column.dtype, column.default)
+                own.array()[rows[stays]] = column[old_rows[stays]]
+        return old_rows[~stays]  # type: ignore[no-any-return]
 
     @property
     def gapless(self) -> bool:
@@ -174,7 +193,7 @@ class Table:
                 target[self.count : self.end] = default
             return target
 
-        for column in self.columns.values():
+        for column in (*self.columns.values(), *self.local_columns.values()):
             if column.values is not None:
                 column.values = moved(column.values, column.default)
         self.ids, self.alive = moved(self.ids, 0), moved(self.alive, False)

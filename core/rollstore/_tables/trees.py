@@ -5,8 +5,6 @@ import numpy as np
 _BITS = 3
 _WIDTH = 1 << _BITS
 _MAX_TOP = 4096
-_BLOCK_BITS = 8
-_BLOCK = 1 << _BLOCK_BITS
 _LANES = np.arange(_WIDTH)
 _ONES = np.ones(_WIDTH)
 _LANES_BEFORE = np.tri(_WIDTH, k=-1)
@@ -24,6 +22,7 @@ class Tree:
         top = -(-size >> _BITS * depth)
         self.levels = [np.full(top << _BITS * level, self.empty) for level in range(depth, -1, -1)]
         self.leaves = self.levels[0]
+        self.nbytes = sum(level.nbytes for level in self.levels)
 
     def _reduce(self, children: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -85,51 +84,6 @@ class SumTree(Tree):
             nodes[empty] = filled[np.maximum(filled.searchsorted(nodes[empty]) - 1, 0)]
         nodes[order] = nodes.copy()
         return nodes
-
-
-class MassTree(SumTree):
-    """Also knows its lightest leaf, which it looks for again only after that leaf has changed."""
-
-    NEGLIGIBLE = 1e-290
-    """Leaves of this mass or less do not count as the lightest."""
-
-    def rebuild(self) -> None:
-        super().rebuild()
-        blocks = -(-len(self.leaves) // _BLOCK)
-        self._block_least = np.zeros(blocks)
-        self._changed = np.ones(blocks, bool)
-        self._least, self._least_row = np.nan, np.intp(0)
-
-    def update(self, rows: np.ndarray, values: np.ndarray) -> None:
-        super().update(rows, values)
-        self._changed[rows >> _BLOCK_BITS] = True
-        if len(rows):
-            place = values.argmin()
-            if values[place] <= self.NEGLIGIBLE:
-                values = self._counted(values)
-                place = values.argmin()
-            if values[place] <= self._least:
-                self._least, self._least_row = values[place], rows[place]
-
-    def _counted(self, masses: np.ndarray) -> np.ndarray:
-        return np.where(masses > self.NEGLIGIBLE, masses, np.inf)
-
-    def _blocks(self, blocks: np.ndarray) -> np.ndarray:
-        return self._counted(self.leaves.take(blocks[:, None] * _BLOCK + np.arange(_BLOCK), mode="clip"))
-
-    @property
-    def least(self) -> float:
-        if self.leaves[self._least_row] != self._least:
-            changed = np.flatnonzero(self._changed)
-            for start in range(0, len(changed), _BLOCK):
-                some = changed[start : start + _BLOCK]
-                self._block_least[some] = self._blocks(some).min(axis=1)
-            self._changed[changed] = False
-            # The newest among equals, as it is the last to be evicted.
-            block = len(self._block_least) - 1 - self._block_least[::-1].argmin()
-            self._least = self._block_least[block]
-            self._least_row = block * _BLOCK + self._blocks(np.array([block])).argmin()
-        return float(self._least)
 
 
 class MaxTree(Tree):

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rollstore._base.errors import ConfigError, RecordError
+from rollstore._batches.batch import Batch
 from rollstore._format.entries import chunk_keys
-from rollstore._storage.chunk import Chunk
+from rollstore._storage.chunk import Chunk, content_of
 from rollstore.testing._examples import (
     all_chunks,
     append_some,
@@ -64,6 +65,7 @@ def header_order(scratch: Scratch) -> None:
     ]:
         expected = [entry for entry in log if entry[0] >= start][:limit]
         expect_equal(f"headers({start}, {limit})", read_log(backend, start, limit), expected)
+    expect(len(backend.headers(1, 2)) == 2, "a page may be short, but not shorter than two headers")
 
 
 def chunks_kept(scratch: Scratch) -> None:
@@ -97,9 +99,9 @@ def exact_values(scratch: Scratch) -> None:
 def own_copy(scratch: Scratch) -> None:
     """A stored chunk does not change with the writer's arrays."""
     backend, (key,) = scratch.backend(scratch.name()), chunk_keys(1, 1, 1)
-    chunk = Chunk.from_records([{"obs": np.zeros(4)}])
-    backend.append(b"header", {key: chunk})
-    chunk._content._columns["obs",].values[...] = 1  # type: ignore[union-attr]
+    written = np.zeros((1, 4))
+    backend.append(b"header", {key: Chunk(Batch({"obs": written}))})
+    written[...] = 1
     expect_chunks(backend, {key: Chunk.from_records([{"obs": np.zeros(4)}])})
 
 
@@ -117,7 +119,7 @@ def atomic_append(scratch: Scratch) -> None:
     chunks = chunks_of(header_of(2, 1))
     last = list(chunks)[-1]
     with contextlib.suppress(Exception):
-        backend.append(header_of(2, 1), chunks | {last: _Unstorable(chunks[last]._content)})
+        backend.append(header_of(2, 1), chunks | {last: _Unstorable(content_of(chunks[last]) or b"")})
     expect_equal("the log after an append that failed", read_log(backend), log)
     log += append_some(backend, 1, writer=3)
     expect_equal("the position after an append that failed", log[-1][0], 2)
@@ -142,8 +144,22 @@ def append_and_read(scratch: Scratch) -> None:
         log.append((position, header))
         page = [tuple(entry) for entry in backend.append_and_read(header, chunks_of(header), start, limit)]
         expected = [entry for entry in log if entry[0] >= start][:limit]
-        expect_equal(f"append_and_read(..., {start}, {limit})", page, expected)
+        expect_equal(f"append_and_read(..., {start}, {limit})", page, expected[: max(len(page), 2)])
     expect_log(backend, log)
+
+
+def append_after(scratch: Scratch) -> None:
+    """`append_after` appends only to a log that still holds the given header."""
+    backend, (key,) = scratch.backend(scratch.name()), chunk_keys(9, 1, 1)
+    log, chunks = append_some(backend, 3), {key: Chunk.from_records([{"late": True}])}
+    backend.trim(2)
+    for known in [log[0], (3, b"another"), (4, log[2][1])]:
+        expect_equal(f"append_after({known}, ...)", backend.append_after(known, b"late", chunks, 9), None)
+    expect_equal("the log after the refusals", read_log(backend), log[1:])
+    expect_chunks(backend, {key: None})
+    page = backend.append_after(log[2], b"next", chunks, 9) or []
+    expect_equal("the page of append_after", [tuple(each) for each in page], [log[2], (4, b"next")])
+    expect_chunks(backend, chunks)
 
 
 def trim(scratch: Scratch) -> None:
@@ -306,6 +322,7 @@ GUARANTEES = [
     atomic_append,
     repeated_append,
     append_and_read,
+    append_after,
     trim,
     newest_kept,
     drop,

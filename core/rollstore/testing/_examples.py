@@ -55,7 +55,14 @@ def append_some(backend: Backend, count: int, writer: int = 1) -> list[tuple[int
 
 
 def read_log(backend: Backend, start: int = 0, limit: int = 100_000) -> list[tuple[int, bytes]]:
-    return [(position, header) for position, header in backend.headers(start, limit)]
+    """Page by page, as the engine does."""
+    log: list[tuple[int, bytes]] = []
+    while len(log) < limit and (page := backend.headers(start, limit - len(log))):
+        log += [(position, header) for position, header in page]
+        if page[-1][0] < start:  # it ignores `start`, and would never end
+            break
+        start = page[-1][0] + 1
+    return log
 
 
 def expect_chunks(backend: Backend, expected: dict[str, Any]) -> None:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
+from rollstore._base.logs import logger
 from rollstore._base.names import require, unknown
 from rollstore._base.secrets import redact, scrub, secrets_in
-from rollstore._base.waiting import logger
 from rollstore._config.config import StorageConfig, Target, make_config
 from rollstore.testing import _buffers, _contract, _races
 from rollstore.testing._expecting import NotApplicable, describe
@@ -85,8 +85,7 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
     except NotApplicable as reason:
         outcome, detail = "skipped", str(reason)
     except Exception as error:
-        hidden = {*secrets_in(config.path), *secrets_in(config.options)}
-        outcome, detail = "failed", scrub(describe(error), sorted(hidden, key=len, reverse=True))
+        outcome, detail = "failed", scrub(describe(error), secrets_in(config.path, config.options))
     return Result(guarantee.__name__, guarantee.__doc__ or "", outcome, detail, time.monotonic() - started)
 
 

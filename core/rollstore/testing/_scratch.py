@@ -7,16 +7,15 @@ import secrets
 from collections.abc import Callable
 from typing import Any, Self
 
-import rollstore
 from rollstore._api.buffer import Buffer
+from rollstore._api.opening import open, restore, shutdown
 from rollstore._base.errors import ConfigError
 from rollstore._base.names import check_arguments
 from rollstore._config.config import StorageConfig
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
-from rollstore._ray import shutdown
 from rollstore._storage.backend import Backend
-from rollstore._storage.caller import Storage
+from rollstore._storage.caller import Caller
 from rollstore.testing._expecting import NotApplicable
 
 PREFIX = "rollstore-check-"
@@ -52,15 +51,15 @@ class Scratch:
         self.deep, self.seed = deep, seed
         self.in_ray = config.wrap_in_ray
         self._config = _only_the_storage(config)
-        self._storage = Storage(self._config.path or "", PREFIX + "*", config.options)
+        self._caller = Caller(self._config.path or "", PREFIX + "*", config.options)
         self._blocks: list[tuple[contextlib.ExitStack, list[str]]] = []
         with self:
-            probe = self._storage.call_once(self.backend, self.name())
+            probe = self._caller.call_once(self.backend, self.name())
             self.kind, self.sharing, self.durable = type(probe), probe.sharing, probe.durable
-            if self._storage.call_once(lambda: next(probe.unlogged(), None)):
+            if self._caller.call_once(lambda: next(probe.unlogged(), None)):
                 self._blocks[-1][1].clear()  # `destroy` might take those records with it
                 raise ConfigError(
-                    f"{self._storage.label} would take in records that are already there: "
+                    f"{self._caller.label} would take in records that are already there: "
                     "check an empty place on the same storage"
                 )
 
@@ -107,10 +106,10 @@ class Scratch:
 
     def buffer(self, name: str, snapshot: str | None = None, **settings: Any) -> Buffer:
         config, names = self.config(name, **settings), self._blocks[-1][1]
-        buffer = rollstore.restore(snapshot, config) if snapshot else rollstore.open(config)
+        buffer = restore(snapshot, config) if snapshot else open(config)
         if self.in_ray and name in names:  # only the actors know all that they have stored
             names.remove(name)
-            last = rollstore.open(self.config(name))
+            last = open(self.config(name))
             self.at_end(last.destroy if self.has("destroy") else lambda: shutdown(last))
         self.at_end(buffer.close)
         return buffer
@@ -131,6 +130,6 @@ class Scratch:
             opened.close()
 
     def _destroy(self, name: str) -> None:
-        backend = self._storage.call_once(open_backend, self.config(name))
+        backend = self._caller.call_once(open_backend, self.config(name))
         with contextlib.closing(backend), contextlib.suppress(NotImplementedError):
             backend.destroy()

@@ -7,12 +7,16 @@ from rollstore._format.rules import writes
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import ASIDE, DELAYED, DONE, LEASED, READY, Subscription
 from rollstore._format.state.selections import SELECTIONS, for_lease, older_than
-from rollstore._format.state.state import EntryId, Held, Outcome, Refusal, State
+from rollstore._format.state.state import EntryId, Holding, Outcome, Refusal, State
 from rollstore._tables.indexes import PRESENCE, USES
 from rollstore._tables.table import GONE, as_run, count_of, listed
 
 
 def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
+    """Skip the stale records, then lease the first free units to the handle. Gives how many units it got.
+
+    If fewer than `least` are free, it leases none.
+    """
     records = state.records
     subscription = records.subscriptions.get(entry.subscription)
     if subscription is None:
@@ -28,10 +32,10 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
     if len(anchors) < max(entry.least, 1):
         return Refusal.VOID
     rows, unit_sizes = selection.members(anchors)
-    held = Held(subscription.name, records.table.ids_of(rows), unit_sizes)
-    state.handles[entry_id.handle].leases[entry_id.number] = held
+    held = Holding(subscription.name, records.table.ids_of(rows), unit_sizes)
+    state.handles[entry_id.handle].leases[entry_id.sequence] = held
     run = as_run(rows)
-    records.mark(subscription, run, READY, LEASED)
+    records.set_status(subscription, run, READY, LEASED)
     records.use(run)
     state.totals.leased += len(rows)
     state.leases_single_records |= entry.unit == "records"
@@ -39,39 +43,46 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
 
 
 def stale_rows(state: State, subscription: Subscription, min_version: int) -> np.ndarray:
+    """The ready rows whose version is below `min_version`."""
     ready = for_lease(state.records, subscription)
     return older_than(state.records, min_version, ("stale", ready.key), ready.depends_on, ready.wanted)
 
 
 def _drop_stale(state: State, subscription: Subscription, min_version: int) -> None:
+    """One stale member makes its whole group stale, also the members that are yet to come."""
     records = state.records
     rows = stale_rows(state, subscription, min_version)
     if not len(rows):
         return
-    for number in records.groups.numbers_in(rows):
-        group = records.groups.by_number[number]
+    for group_id in records.groups.ids_in(rows):
+        group = records.groups.by_id[group_id]
         if group.missing and subscription.name not in group.stale_for:
             group.stale_for.append(subscription.name)
     rows = subscription.having(records.groups.with_mates(rows), READY)
-    records.mark(subscription, rows, READY, DONE)
+    records.set_status(subscription, rows, READY, DONE)
     state.totals.stale += len(rows)
     state.settle(rows)
 
 
 def ack(state: State, entry_id: EntryId, entry: entries.Ack) -> Outcome:
+    """The records of these leases are done for their subscription. If one lease is lost, none is
+    acknowledged.
+
+    Repeating the last Ack succeeds, so that a handle can retry after a lost reply.
+    """
     records, handle = state.records, state.handles[entry_id.handle]
-    if not all(number in handle.leases for number in entry.leases):
+    if not all(lease in handle.leases for lease in entry.leases):
         return 0 if entry.leases == handle.acknowledged else Refusal.VOID
     handle.acknowledged = entry.leases
-    for number in entry.leases:
-        held = handle.leases.pop(number)
+    for lease in entry.leases:
+        held = handle.leases.pop(lease)
         found = records.table.find_run(held.ids)
         state.totals.acknowledged += count_of(found)
         if len(records.subscriptions) == 1 and not state.settings.keep_consumed:
             records.remove(found, all_leased=True)
             continue
         rows = listed(found)
-        records.mark(records.subscriptions[held.subscription], rows, LEASED, DONE)
+        records.set_status(records.subscriptions[held.subscription], rows, LEASED, DONE)
         state.settle(rows)
         if state.settings.max_uses and state.settings.keep_consumed:
             _remove_spent(state, rows[~records.with_status(rows, READY, DELAYED, ASIDE)])
@@ -79,6 +90,11 @@ def ack(state: State, entry_id: EntryId, entry: entries.Ack) -> Outcome:
 
 
 def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outcome:
+    """The records of a lease are ready again, at once or after a delay.
+
+    If the reader never saw them, the lease does not count as a use. If it failed, that counts towards
+    `max_deliveries`.
+    """
     records = state.records
     held = state.handles[entry_id.handle].leases.pop(entry.lease, None)
     if held is None:
@@ -90,9 +106,9 @@ def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outco
         state.totals.leased -= len(rows)
     elif entry.reason == "failed":
         rows = _fail(state, subscription, rows)
-    records.mark(subscription, rows, LEASED, DELAYED if entry.delay else READY)
+    records.set_status(subscription, rows, LEASED, DELAYED if entry.delay else READY)
     if entry.delay:
-        state.delays[state.position] = Held(held.subscription, records.table.ids[rows], None, entry.delay)
+        state.delays[state.position] = Holding(held.subscription, records.table.ids[rows], None, entry.delay)
         state.observer.timer_started("delay", state.position)
     return 0
 
@@ -102,22 +118,26 @@ def _fail(state: State, subscription: Subscription, rows: np.ndarray) -> np.ndar
     subscription.failures.array()[rows] += 1
     state.totals.failed += len(rows)
     hopeless = subscription.failures[rows] >= (state.settings.max_deliveries or np.inf)
-    state.records.mark(subscription, rows[hopeless], LEASED, ASIDE)
+    state.records.set_status(subscription, rows[hopeless], LEASED, ASIDE)
     state.settle(rows[hopeless])
     return rows[~hopeless]
 
 
 def end_delay(state: State, entry_id: EntryId, entry: entries.EndDelay) -> Outcome:
+    """Records that were given back with a delay are ready again."""
     held = state.delays.pop(entry.delay, None)
     if held is None:
         return Refusal.VOID
     subscription = state.records.subscriptions[held.subscription]
     rows = subscription.having(state.records.table.find_living(held.ids), DELAYED)
-    state.records.mark(subscription, rows, DELAYED, READY)
+    state.records.set_status(subscription, rows, DELAYED, READY)
     return 0
 
 
 def use(state: State, entry_id: EntryId, entry: entries.Use) -> Outcome:
+    """Count a sample, and remove the records that it has used up. Void if one has left or is used up
+    already.
+    """
     records, max_uses = state.records, state.settings.max_uses
     rows, times = np.unique(records.table.find(entry.ids), return_counts=True)
     if GONE in rows or not state.ratio_allows_sample():
@@ -133,12 +153,14 @@ def use(state: State, entry_id: EntryId, entry: entries.Use) -> Outcome:
 
 
 def _remove_spent(state: State, rows: np.ndarray) -> None:
+    """A record that has reached `max_uses` leaves, unless it is leased."""
     records = state.records
     spent = records.uses[rows] >= (state.settings.max_uses or np.inf)
     records.remove(rows[spent & ~records.with_status(rows, LEASED)])
 
 
 def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Outcome:
+    """Set the priorities of those records that are still stored."""
     rows, priorities = state.records.table.find(entry.ids), entry.priorities
     stored = rows != GONE
     if np.count_nonzero(stored) < len(rows):
@@ -148,29 +170,32 @@ def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Ou
 
 
 def delete(state: State, entry_id: EntryId, entry: entries.Delete) -> Outcome:
+    """Remove records, leased or not. Gives how many there were."""
     rows = np.unique(state.records.table.find_living(entry.ids))
     state.records.remove(rows)
     return len(rows)
 
 
 def time_out_groups(state: State, entry_id: EntryId, entry: entries.TimeOutGroups) -> Outcome:
+    """Close those of the groups that are still incomplete, and set their members aside."""
     records = state.records
-    for number in filter(records.groups.is_open, entry.groups):
-        rows = records.table.find(records.groups.by_number[number].ids)
-        records.groups.close(number)
+    for group_id in filter(records.groups.is_open, entry.groups):
+        rows = records.table.find(records.groups.by_id[group_id].ids)
+        records.groups.close(group_id)
         records.set_aside(rows)
         state.settle(rows)
     return 0
 
 
 def requeue(state: State, entry_id: EntryId, entry: entries.Requeue) -> Outcome:
+    """Records that were set aside are ready again, with no failures counted. Gives how many there were."""
     records = state.records
     rows = np.unique(records.table.find_living(entry.ids))
     rows = rows[records.with_status(rows, ASIDE)]
     for subscription in records.subscriptions.values():
         back = subscription.having(rows, ASIDE)
         subscription.failures[back] = 0
-        records.mark(subscription, back, ASIDE, READY)
+        records.set_status(subscription, back, ASIDE, READY)
     state.settle(rows)
     _reopen_groups(state, rows)
     return len(rows)
@@ -179,13 +204,13 @@ def requeue(state: State, entry_id: EntryId, entry: entries.Requeue) -> Outcome:
 def _reopen_groups(state: State, rows: np.ndarray) -> None:
     """Members of groups that timed out wait for the rest again, together with any that came late."""
     groups = state.records.groups
-    for number in groups.numbers_in(rows):
-        group = groups.by_number[number]
-        if not group.missing or groups.is_open(number):
+    for group_id in groups.ids_in(rows):
+        group = groups.by_id[group_id]
+        if not group.missing or groups.is_open(group_id):
             continue
-        members = rows[groups.number[rows] == number]
+        members = rows[groups.id_of[rows] == group_id]
         groups.count(members, -1)
         groups.leave(members)
-        groups.number[members] = NO_GROUP
+        groups.id_of[members] = NO_GROUP
         writes.join_groups(state, members, [group.key] * len(members), [group.size] * len(members))
         state.records.indexes.touch(members, PRESENCE)

@@ -12,24 +12,32 @@ from rollstore._tables.table import NO_ROWS, Rows, count_of
 from rollstore._tables.trees import MaxTree
 
 
-class Load(msgspec.Struct):
+class Usage(msgspec.Struct):
+    """An amount in the three measures that settings can bound."""
+
     records: int
     bytes: int
     groups: int
 
 
-def excess(settings: Settings, load: Load) -> Load | None:
-    """How far a load is over each bound; None if it is within all."""
-    records = load.records - settings.capacity if settings.capacity else 0
-    size = load.bytes - settings.max_bytes if settings.max_bytes else 0
-    groups = load.groups - settings.max_groups if settings.max_groups else 0
-    return Load(records, size, groups) if records > 0 or size > 0 or groups > 0 else None
+def excess(settings: Settings, usage: Usage) -> Usage | None:
+    """How far this is over each bound; None if it is within all."""
+    records = usage.records - settings.capacity if settings.capacity else 0
+    size = usage.bytes - settings.max_bytes if settings.max_bytes else 0
+    groups = usage.groups - settings.max_groups if settings.max_groups else 0
+    return Usage(records, size, groups) if records > 0 or size > 0 or groups > 0 else None
 
 
-def make_room(state: State, load: Load, writer: int) -> bool:
-    """Free enough for `load` and return True, or else change nothing."""
+def make_room(state: State, usage: Usage, writer: int) -> bool:
+    """Free enough for `usage` and return True, or else change nothing.
+
+    Consumed records go first. Unread ones go only with `on_full="evict"`, and leased ones never. Groups go
+    whole.
+    """
     records, settings = state.records, state.settings
-    held = Load(records.count + load.records, records.bytes + load.bytes, records.group_count + load.groups)
+    held = Usage(
+        records.count + usage.records, records.bytes + usage.bytes, records.group_count + usage.groups
+    )
     needed = excess(settings, held)
     if needed is None:
         return True
@@ -46,7 +54,7 @@ def make_room(state: State, load: Load, writer: int) -> bool:
     for group in records.groups.of(unread) if records.groups.open else ():
         if group is not None and group.missing:
             group.evicted = True
-    still_consumed = records.place[unread] != ACTIVE
+    still_consumed = records.retention[unread] != ACTIVE
     records.remove(np.concatenate([consumed, unread[still_consumed]]))
     _evict(state, unread[~still_consumed], writer)
     return True
@@ -70,13 +78,14 @@ def _evict(state: State, rows: Rows, writer: int) -> None:
     state.records.remove(rows)
 
 
-def evict_late_members(state: State, numbers: list[int], writer: int) -> None:
-    groups = [state.records.groups.by_number[number] for number in numbers]
+def evict_late_members(state: State, group_ids: list[int], writer: int) -> None:
+    """Members that arrive after their group was evicted go too."""
+    groups = [state.records.groups.by_id[group_id] for group_id in group_ids]
     if ids := [group.ids for group in groups if group.evicted]:
         _evict(state, state.records.table.find(np.concatenate(ids)), writer)
 
 
-def _victims(records: Records, order: str, needed: Load) -> tuple[np.ndarray, Load | None]:
+def _victims(records: Records, order: str, needed: Usage) -> tuple[np.ndarray, Usage | None]:
     """The first whole groups in this order that free what is needed, or all and what is then still needed."""
     selection = GroupSelection(records, for_eviction(records, order == "consumed"), incomplete_too=True)
 
@@ -101,7 +110,7 @@ def _victims(records: Records, order: str, needed: Load) -> tuple[np.ndarray, Lo
         if enough[-1]:
             return rows[owners < enough.argmax()], None
         if len(anchors) < most:
-            return rows, Load(*map(int, left[:, -1]))
+            return rows, Usage(*map(int, left[:, -1]))
         most *= 4
 
 
@@ -117,13 +126,13 @@ def guaranteed_capacity(state: State) -> int:
     return settings.capacity if _evicts_from_the_front(state) else settings.capacity - records.count
 
 
-def jammed_by_groups(state: State, load: Load) -> bool:
-    """Whether incomplete groups alone leave no room for `load`, with nothing set up to clear them."""
+def jammed_by_groups(state: State, usage: Usage) -> bool:
+    """Whether incomplete groups alone leave no room for `usage`, with nothing set up to clear them."""
     records = state.records
     if state.settings.group_timeout or state.leases_single_records or not records.groups.open:
         return False
-    groups = [records.groups.by_number[number] for number in records.groups.open.values()]
+    groups = [records.groups.by_id[group_id] for group_id in records.groups.open.values()]
     rows = records.table.find(np.concatenate([group.ids for group in groups]))
     started = sum(group.counted > 0 for group in groups)
-    stuck = Load(len(rows) + load.records, records.size.total(rows) + load.bytes, started + load.groups)
+    stuck = Usage(len(rows) + usage.records, records.size.total(rows) + usage.bytes, started + usage.groups)
     return excess(state.settings, stuck) is not None

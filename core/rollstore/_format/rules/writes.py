@@ -1,19 +1,21 @@
 """The rules for writes: stored at once, parked until there is room, or refused."""
 
-import itertools
-
 import numpy as np
 
-from rollstore._format.entries import Withdraw, Write, chunk_keys
+from rollstore._format.entries import ExtendedWrite, Withdraw, Write, chunk_keys
 from rollstore._format.rules import room
 from rollstore._format.state.records import ASIDE, DONE, NO_VERSION, READY
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._records.sizes import total_bytes
 from rollstore._tables.table import listed
 
 RECENT_KEYS = 65_536
 
 
 def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
+    """Store all the records if they fit. Otherwise park the write until they do, or refuse it if it may not
+    wait.
+    """
     outcome = _try(state, entry_id, entry, first_in_line=not state.parked)
     if outcome is Refusal.PARKED:
         if entry.may_wait:
@@ -24,16 +26,19 @@ def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
 
 
 def withdraw(state: State, entry_id: EntryId, entry: Withdraw) -> Outcome:
-    refuse_parked(state, EntryId(entry_id.handle, entry.number), Refusal.WITHDRAWN)
+    """Take back a parked write, unless it has been stored meanwhile."""
+    refuse_parked(state, EntryId(entry_id.handle, entry.sequence), Refusal.WITHDRAWN)
     return 0
 
 
 def refuse_parked(state: State, entry_id: EntryId, reason: Refusal) -> None:
+    """End a parked write without storing it. Its handle finds `reason` as the outcome."""
     if entry_id in state.parked:
         _finish_parked(state, entry_id, _discard(state, entry_id, state.parked[entry_id], reason))
 
 
 def admit_parked(state: State) -> None:
+    """Store the parked writes that now fit, in their order. It runs after every entry."""
     first_in_line = True
     for entry_id, entry in list(state.parked.items()):
         if first_in_line or entry.group_sizes:
@@ -46,37 +51,38 @@ def admit_parked(state: State) -> None:
 
 def _finish_parked(state: State, entry_id: EntryId, outcome: Outcome) -> None:
     del state.parked[entry_id]
-    state.handles[entry_id.handle].parked_outcomes[entry_id.number] = outcome
+    state.handles[entry_id.handle].parked_outcomes[entry_id.sequence] = outcome
 
 
 def _discard(state: State, entry_id: EntryId, entry: Write, outcome: Outcome) -> Outcome:
-    state.chunks.freed += chunk_keys(*entry_id, len(entry.chunks))
+    state.chunks.freed += chunk_keys(*entry_id, entry.chunk_count())
     return outcome
 
 
-def load_of(state: State, entry: Write) -> room.Load | None:
+def usage_of(state: State, entry: Write) -> room.Usage | None:
+    """What a write would add; None if its group size contradicts that of an open group."""
     groups = state.records.groups.starts(entry.groups, entry.group_sizes) if entry.groups else entry.count
-    size = entry.sizes.item() * entry.count if len(entry.sizes) == 1 else entry.sizes.sum()
-    return None if groups is None else room.Load(entry.count, int(size), groups)
+    return None if groups is None else room.Usage(entry.count, total_bytes(entry.sizes, entry.count), groups)
 
 
 def _try(state: State, entry_id: EntryId, entry: Write, first_in_line: bool) -> Outcome:
+    """Store the write, refuse it for good, or give PARKED if it could be stored later."""
     if entry.key is not None and entry.key in state.recent_keys:
         return _discard(state, entry_id, entry, state.recent_keys[entry.key])
     if state.stream.status == "ended":
         return _discard(state, entry_id, entry, Refusal.ENDED)
-    load = load_of(state, entry)
-    if load is None:
+    usage = usage_of(state, entry)
+    if usage is None:
         return _discard(state, entry_id, entry, Refusal.GROUP_SIZE)
     largest_group = max(entry.group_sizes or [0])
-    if room.excess(state.settings, room.Load(max(load.records, largest_group), load.bytes, load.groups)):
+    if room.excess(state.settings, room.Usage(max(usage.records, largest_group), usage.bytes, usage.groups)):
         return _discard(state, entry_id, entry, Refusal.TOO_LARGE)
-    # Members of groups that have started may pass the line, which may be waiting for just those groups.
-    if (not first_in_line and load.groups) or not state.ratio_allows_write():
+    # Writes wait in order. One that only adds to incomplete groups goes first, so that those can finish.
+    if (not first_in_line and usage.groups) or not state.ratio_allows_write():
         return Refusal.PARKED
     priorities = _priorities(state, entry)
-    if room.make_room(state, load, entry_id.handle):
-        return _store(state, entry_id, entry, priorities, load.bytes)
+    if room.make_room(state, usage, entry_id.handle):
+        return _store(state, entry_id, entry, priorities, usage.bytes)
     if state.settings.on_full == "error":
         return _discard(state, entry_id, entry, Refusal.FULL)
     return Refusal.PARKED
@@ -104,19 +110,18 @@ def _store(
     if entry.versions is not None:
         records.version[rows] = np.where(entry.versions < 0, NO_VERSION, entry.versions)
     if entry.chunks:
-        state.chunks.add(
-            *entry_id, list(itertools.accumulate(entry.chunks[:-1], initial=first)), entry.chunks
-        )
+        _add_chunks(state, entry_id, entry, first, size)
     state.observer.admitted(entry_id, rows)
     if entry.episodes and entry.episode_ends:
-        records.episodes.link(entry_id.handle, rows, entry.episodes, entry.episode_ends)
-    numbers = join_groups(state, listed(rows), entry.groups, entry.group_sizes) if entry.groups else []
+        breaks = entry.episode_breaks if isinstance(entry, ExtendedWrite) else None
+        records.episodes.link(entry_id.handle, rows, entry.episodes, entry.episode_ends, breaks)
+    group_ids = join_groups(state, listed(rows), entry.groups, entry.group_sizes) if entry.groups else []
     if entry.set_aside is not None:
         lacking = listed(rows)[entry.set_aside]
         records.set_aside(lacking)
         state.settle(lacking)
-    if numbers:
-        _share_fate(state, numbers, entry_id.handle)
+    if group_ids:
+        _share_fate(state, group_ids, entry_id.handle)
     if entry.key is not None:
         state.recent_keys[entry.key] = (first, entry.count)
         if len(state.recent_keys) > RECENT_KEYS:
@@ -124,22 +129,35 @@ def _store(
     return first, entry.count
 
 
+def _add_chunks(state: State, entry_id: EntryId, entry: Write, first_id: int, size: int) -> None:
+    if len(entry.chunks) == 1:
+        state.chunks.add_runs((*entry_id, 0), [first_id], entry.chunks, [size])
+        return
+    starts = np.cumsum([0, *entry.chunks[:-1]])
+    sizes = np.add.reduceat(np.broadcast_to(entry.sizes, entry.count), starts).tolist()
+    state.chunks.add_runs(
+        (*entry_id, np.arange(len(starts))), (starts + first_id).tolist(), entry.chunks, sizes
+    )
+
+
 def join_groups(
     state: State, rows: np.ndarray, keys: list[int | str | None], sizes: list[int] | None
 ) -> list[int]:
+    """Put rows into groups, and start the timeout of each new group that is incomplete."""
     groups = state.records.groups
-    first_new = groups.next_number
-    numbers = groups.join(rows, keys, sizes)
-    for number in numbers:
-        if number >= first_new and groups.is_open(number):
-            state.observer.timer_started("group", number)
-    return numbers
+    first_new = groups.next_id
+    group_ids = groups.join(rows, keys, sizes)
+    for group_id in group_ids:
+        if group_id >= first_new and groups.is_open(group_id):
+            state.observer.timer_started("group", group_id)
+    return group_ids
 
 
-def _share_fate(state: State, numbers: list[int], writer: int) -> None:
+def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
+    """Members that come after their group was evicted, set aside or found stale go the same way."""
     records = state.records
-    room.evict_late_members(state, numbers, writer)
-    for group in filter(None, map(records.groups.by_number.get, numbers)):
+    room.evict_late_members(state, group_ids, writer)
+    for group in filter(None, map(records.groups.by_id.get, group_ids)):
         if state.settings.required_fields:  # or the other members would take up room and never be read
             members = records.table.find(group.ids)
             if records.with_status(members, ASIDE).any():
@@ -147,6 +165,6 @@ def _share_fate(state: State, numbers: list[int], writer: int) -> None:
                 state.settle(members)
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
             late = subscription.having(records.table.find(group.ids), READY)
-            records.mark(subscription, late, READY, DONE)
+            records.set_status(subscription, late, READY, DONE)
             state.totals.stale += len(late)
             state.settle(late)

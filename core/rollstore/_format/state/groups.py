@@ -15,9 +15,11 @@ NO_GROUP = -1
 
 
 class Group(msgspec.Struct, array_like=True):
+    """Records that are leased, evicted and found stale together."""
+
     key: Key
     size: int
-    missing: int
+    missing: int  # members that have not arrived
     ids: np.ndarray  # stored members, ascending
     counted: int = 0  # members that are not set aside
     # Members that arrive late share the fate of the early ones, or they would form a short group.
@@ -25,18 +27,21 @@ class Group(msgspec.Struct, array_like=True):
     stale_for: list[str] = []
 
 
-class Groups:
+class GroupTable:
+    """A key names a group only while that is open. Its id names it for good."""
+
     def __init__(self, table: Table, indexes: Indexes) -> None:
         self._table, self._indexes = table, indexes
-        self.number = table.column("group", np.int64, NO_GROUP)
-        self.by_number: dict[int, Group] = {}
-        self.open: dict[Key, int] = {}
-        self.next_number = 0
+        self.id_of = table.column("group", np.int64, NO_GROUP)
+        self.by_id: dict[int, Group] = {}
+        self.open: dict[Key, int] = {}  # the groups that still take members
+        self.next_id = 0
         self.followers = 0  # counted records beyond the first of each group
 
     @property
     def in_use(self) -> bool:
-        return self.number.values is not None
+        """Whether any record ever had a group."""
+        return self.id_of.values is not None
 
     def starts(self, keys: Sequence[Key | None], sizes: Sequence[int] | None) -> int | None:
         """How many groups and lone records a write adds; None if a size contradicts an open group's."""
@@ -46,106 +51,118 @@ class Groups:
             if key is None or not size:
                 started += count if key is None else 1
                 continue
-            group = self.by_number[self.open[key]] if key in self.open else None
+            group = self.by_id[self.open[key]] if key in self.open else None
+            # `room` is how many more members the group under this key takes before the next one starts.
             open_size, room = missing.get(key) or ((group.size, group.missing) if group else (size, 0))
             if room and open_size != size:
                 return None
-            started += -(-max(count - room, 0) // size) + bool(group and room and not group.counted)
+            new_groups = -(-max(count - room, 0) // size)
+            counts_again = bool(group and room and not group.counted)  # its earlier members have all left
+            started += new_groups + counts_again
             missing[key] = (size, (room - count) % size)
         return started
 
     def join(self, rows: np.ndarray, keys: Sequence[Key | None], sizes: Sequence[int] | None) -> list[int]:
-        """Put counted rows into groups, and return the numbers of those groups."""
-        places: dict[tuple[Key | None, int], list[int]] = {}
-        for place, key_and_size in enumerate(zip(keys, sizes or [0] * len(keys), strict=True)):
-            places.setdefault(key_and_size, []).append(place)
-        numbers = []
-        for (key, size), members in places.items():
+        """Put counted rows into groups, and return the ids of those groups.
+
+        Rows without a size form a complete group. Those with one fill the open group under their key, and
+        then start the next.
+        """
+        indices: dict[tuple[Key | None, int], list[int]] = {}
+        for index, key_and_size in enumerate(zip(keys, sizes or [0] * len(keys), strict=True)):
+            indices.setdefault(key_and_size, []).append(index)
+        group_ids = []
+        for (key, size), members in indices.items():
             while members and key is not None:
-                number = self.open.get(key) if size else None
-                if number is None:
-                    number = self._start(key, size or len(members), shared=bool(size))
-                room = self.by_number[number].missing
-                self._add(number, rows[members[:room]])
+                group_id = self.open.get(key) if size else None
+                if group_id is None:
+                    group_id = self._start(key, size or len(members), shared=bool(size))
+                room = self.by_id[group_id].missing
+                self._add(group_id, rows[members[:room]])
                 members = members[room:]
-                numbers.append(number)
-        return numbers
+                group_ids.append(group_id)
+        return group_ids
 
     def _start(self, key: Key, size: int, shared: bool) -> int:
-        number = self.next_number
-        self.next_number += 1
-        self.by_number[number] = Group(key, size, size, NO_ROWS)
+        group_id = self.next_id
+        self.next_id += 1
+        self.by_id[group_id] = Group(key, size, size, NO_ROWS)
         if shared:
             oldest = next(iter(self.open.values())) if len(self.open) >= MOST_OPEN else None
-            if oldest is not None and not len(self.by_number[oldest].ids):
+            if oldest is not None and not len(self.by_id[oldest].ids):
                 self.close(oldest)  # groups whose members have all left must not pile up
-            self.open[key] = number
-        return number
+            self.open[key] = group_id
+        return group_id
 
-    def _add(self, number: int, rows: np.ndarray) -> None:
-        group = self.by_number[number]
-        self.number[rows] = number
+    def _add(self, group_id: int, rows: np.ndarray) -> None:
+        group = self.by_id[group_id]
+        self.id_of[rows] = group_id
         if len(group.ids):
             self._indexes.touch(self._table.find(group.ids[:1]), PRESENCE)
         group.ids = np.sort(np.concatenate([group.ids, self._table.ids[rows]]))
         group.missing -= len(rows)
         self._count(group, len(rows))
         if not group.missing:
-            self.close(number)
+            self.close(group_id)
 
-    def close(self, number: int) -> None:
+    def close(self, group_id: int) -> None:
         """Take no more members, which frees the key."""
-        group = self.by_number[number]
-        if self.open.get(group.key) == number:
+        group = self.by_id[group_id]
+        if self.open.get(group.key) == group_id:
             del self.open[group.key]
         if not len(group.ids):
-            del self.by_number[number]
+            del self.by_id[group_id]
 
-    def is_open(self, number: int) -> bool:
-        return number in self.by_number and self.open.get(self.by_number[number].key) == number
+    def is_open(self, group_id: int) -> bool:
+        """Whether the group still takes members."""
+        return group_id in self.by_id and self.open.get(self.by_id[group_id].key) == group_id
 
     def _count(self, group: Group, change: int) -> None:
         self.followers += max(group.counted + change - 1, 0) - max(group.counted - 1, 0)
         group.counted += change
 
     def count(self, rows: Rows, sign: int) -> None:
-        for number, count in Counter(self.number[rows].tolist()).items():
-            if number != NO_GROUP:
-                self._count(self.by_number[number], sign * count)
+        """These rows start (+1) or stop (-1) counting towards the bounds."""
+        for group_id, count in Counter(self.id_of[rows].tolist()).items():
+            if group_id != NO_GROUP:
+                self._count(self.by_id[group_id], sign * count)
 
     def leave(self, rows: Rows) -> None:
         """Take rows that are no longer counted out of their groups."""
-        for number, count in Counter(self.number[rows].tolist()).items():
-            if number != NO_GROUP:
-                group = self.by_number[number]
+        for group_id, count in Counter(self.id_of[rows].tolist()).items():
+            if group_id != NO_GROUP:
+                group = self.by_id[group_id]
                 whole = count == len(group.ids)
                 group.ids = NO_ROWS if whole else np.setdiff1d(group.ids, self._table.ids[rows])
-                if whole and not self.is_open(number):
-                    del self.by_number[number]
+                if whole and not self.is_open(group_id):
+                    del self.by_id[group_id]
 
     def of(self, rows: Rows) -> list[Group | None]:
-        return [self.by_number.get(number) for number in self.number[rows].tolist()]
+        """The group of each row, or None."""
+        return [self.by_id.get(group_id) for group_id in self.id_of[rows].tolist()]
 
-    def numbers_in(self, rows: Rows) -> list[int]:
-        return [number for number in dict.fromkeys(self.number[rows].tolist()) if number in self.by_number]
+    def ids_in(self, rows: Rows) -> list[int]:
+        """The ids of these rows' groups, each once."""
+        return [group_id for group_id in dict.fromkeys(self.id_of[rows].tolist()) if group_id in self.by_id]
 
     def leaders(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the first members of these rows' groups."""
-        ids = [self.by_number[number].ids[:1] for number in self.numbers_in(rows)]
+        ids = [self.by_id[group_id].ids[:1] for group_id in self.ids_in(rows)]
         return self._table.find(np.concatenate([NO_ROWS, *ids]))
 
     def member_ids(self, rows: np.ndarray, incomplete_too: bool) -> list[np.ndarray]:
         """For each row that leads a group, the members; a record without a group is a group of one."""
         ids = self._table.ids[rows]
         members = []
-        for place, (record, group) in enumerate(zip(ids.tolist(), self.of(rows), strict=True)):
+        for index, (record, group) in enumerate(zip(ids.tolist(), self.of(rows), strict=True)):
             if group is None:
-                members.append(ids[place : place + 1])
+                members.append(ids[index : index + 1])
             else:
                 leads = group.ids[0] == record and (incomplete_too or not group.missing)
                 members.append(group.ids if leads else NO_ROWS)
         return members
 
     def with_mates(self, rows: np.ndarray) -> np.ndarray:
-        mates = [self.by_number[number].ids for number in self.numbers_in(rows)]
+        """These rows and the other members of their groups, in order."""
+        mates = [self.by_id[group_id].ids for group_id in self.ids_in(rows)]
         return np.union1d(rows, self._table.find(np.concatenate([NO_ROWS, *mates])))

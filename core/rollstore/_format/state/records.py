@@ -4,25 +4,29 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from rollstore._format.state.episodes import Episodes
-from rollstore._format.state.groups import Groups
+from rollstore._format.state.episodes import EpisodeLinks
+from rollstore._format.state.groups import GroupTable
 from rollstore._tables.indexes import PRESENCE, PRIORITY, STATUS, USES, Indexes, Scoring
 from rollstore._tables.table import NO_ROWS, Rows, Table, count_of, listed
 from rollstore._tables.trees import MaxTree
 
 # A record's status for one subscription.
 READY, LEASED, DELAYED, DONE, ASIDE = range(5)
-# Its place in the buffer. It is SHELVED once it is set aside for some subscriptions and done for the rest.
+# Its retention, which follows from its statuses: ACTIVE while some subscription has yet to finish with it,
+# CONSUMED once all are DONE, and SHELVED if it is set aside for some and done for the rest.
 ACTIVE, CONSUMED, SHELVED = range(3)
 
 NO_VERSION = 2**53  # passes every min_version, and is exact as a float
 
 
 def shown_versions(versions: np.ndarray) -> np.ndarray:
+    """As users see them, with -1 for none."""
     return np.where(versions == NO_VERSION, -1, versions)
 
 
 class Subscription:
+    """The status of each record for one group of readers."""
+
     def __init__(self, table: Table, name: str) -> None:
         self.name = name
         self._table = table
@@ -31,7 +35,8 @@ class Subscription:
         self.counts = [0] * 5  # of living records, by status; DONE is not kept up
         self._cursor = (-1, 0)  # table generation, and a row before which nothing is ready
 
-    def mark(self, rows: Rows, old: int, new: int) -> None:
+    def set_status(self, rows: Rows, old: int, new: int) -> None:
+        """Change the status of rows that all have the status `old`."""
         count = count_of(rows)
         self.status[rows] = new
         self.counts[old] -= count
@@ -40,9 +45,11 @@ class Subscription:
             self._cursor = (self._cursor[0], min(self._cursor[1], int(listed(rows).min())))
 
     def having(self, rows: np.ndarray, status: int) -> np.ndarray:
+        """Those of the rows that have this status."""
         return rows[self.status[rows] == status]  # type: ignore[no-any-return]
 
     def forget(self, rows: Rows, all_leased: bool) -> None:
+        """Take rows that are being removed out of the counts."""
         left = count_of(rows)
         if all_leased:
             self.counts[LEASED] -= left
@@ -54,6 +61,7 @@ class Subscription:
                 left -= count
 
     def oldest_ready(self, most: int) -> np.ndarray:
+        """The first rows that are ready, up to `most`."""
         table = self._table
         most = min(most, self.counts[READY])
         generation, start = self._cursor
@@ -77,14 +85,14 @@ class Records:
         self._on_removal = on_removal
         self.table = table = Table()
         self.indexes = Indexes(table)
-        self.groups = Groups(table, self.indexes)
-        self.episodes = Episodes(table, self.indexes)
+        self.groups = GroupTable(table, self.indexes)
+        self.episodes = EpisodeLinks(table, self.indexes)
         self.subscriptions: dict[str, Subscription] = {}
         self.size = table.column("size", np.int64)
         self.priority = table.column("priority", np.float64, 1.0)
         self.version = table.column("version", np.int64, NO_VERSION)
         self.uses = table.column("uses", np.int32)
-        self.place = table.column("place", np.uint8, ACTIVE)
+        self.retention = table.column("place", np.uint8, ACTIVE)
         # Shelved records take no room, or a few bad ones would block the buffer for good.
         self.count = 0
         self.bytes = 0
@@ -92,6 +100,7 @@ class Records:
 
     @property
     def group_count(self) -> int:
+        """As `max_groups` counts: a record without a group is a group of one."""
         return self.count - self.groups.followers
 
     @property
@@ -101,11 +110,13 @@ class Records:
 
     @property
     def any_leased(self) -> bool:
+        """Whether any subscription has a record leased."""
         return any(subscription.counts[LEASED] for subscription in self.subscriptions.values())
 
     def visible(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of the rows that samples and scans see."""
         alive: np.ndarray = self.table.alive.take(rows)
-        return alive if self.count == self.table.count else alive & (self.place[rows] != SHELVED)
+        return alive if self.count == self.table.count else alive & (self.retention[rows] != SHELVED)
 
     def with_status(self, rows: np.ndarray, *statuses: int) -> np.ndarray:
         """A mask of the rows that have one of the statuses for some subscription."""
@@ -116,6 +127,7 @@ class Records:
         return mask
 
     def default_priority(self) -> float:
+        """A record without a priority gets the largest one among the visible records, or 1."""
         if self.priority.values is None or not self.count:
             return 1.0
 
@@ -125,6 +137,7 @@ class Records:
         return self.indexes.tree(MaxTree, Scoring("largest priority", PRESENCE | PRIORITY, score)).largest
 
     def add(self, ids: np.ndarray, sizes: np.ndarray, nbytes: int) -> slice:
+        """Add records that are ready for every subscription. `sizes` has one value, or one for each."""
         rows = self.table.append(ids)
         if self.size.values is None and self.table.count == len(ids):
             self.size.default = int(sizes[0])  # records of one size then need no column
@@ -142,9 +155,9 @@ class Records:
             return
         self._on_removal(rows)
         shelved = self.count != self.table.count
-        self._count(listed(rows)[self.place[rows] != SHELVED] if shelved else rows, -1)
+        self._count(listed(rows)[self.retention[rows] != SHELVED] if shelved else rows, -1)
         if self.consumed:
-            self.consumed -= self.place.count(rows, CONSUMED)
+            self.consumed -= self.retention.count(rows, CONSUMED)
         for subscription in self.subscriptions.values():
             subscription.forget(rows, all_leased)
         if self.groups.in_use:
@@ -160,30 +173,33 @@ class Records:
         if self.groups.in_use:
             self.groups.count(rows, sign)
 
-    def mark(self, subscription: Subscription, rows: Rows, old: int, new: int) -> None:
-        subscription.mark(rows, old, new)
+    def set_status(self, subscription: Subscription, rows: Rows, old: int, new: int) -> None:
+        """Change the status of rows that all have the status `old` for the subscription."""
+        subscription.set_status(rows, old, new)
         self.indexes.touch(rows, STATUS)
 
     def set_aside(self, rows: np.ndarray) -> None:
+        """Set the rows aside for each subscription that has neither leased nor finished them."""
         for subscription in self.subscriptions.values():
             for status in (READY, DELAYED):
-                self.mark(subscription, subscription.having(rows, status), status, ASIDE)
+                self.set_status(subscription, subscription.having(rows, status), status, ASIDE)
 
     def settle(self, rows: np.ndarray, keep_consumed: bool) -> None:
-        """Move rows to the place that their statuses call for."""
+        """Give the rows the retention that their statuses call for, and remove those that need not stay."""
         new = np.where(self.with_status(rows, ASIDE), SHELVED, CONSUMED)
         new[self.with_status(rows, READY, LEASED, DELAYED)] = ACTIVE
-        old = self.place[rows]
+        old = self.retention[rows]
         if (new != old).any():
             self._count(rows[(old == SHELVED) & (new != SHELVED)], +1)
             self._count(rows[(old != SHELVED) & (new == SHELVED)], -1)
             self.consumed += int(np.count_nonzero(new == CONSUMED) - np.count_nonzero(old == CONSUMED))
-            self.place[rows] = new
+            self.retention[rows] = new
             self.indexes.touch(rows, PRESENCE)
         if not keep_consumed:
             self.remove(rows[new == CONSUMED])
 
     def prioritize(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+        """Set the priorities of these rows."""
         self.priority.array()[rows] = priorities  # of repeated rows, NumPy assigns the last
         self.indexes.touch(rows, PRIORITY)
 
@@ -202,5 +218,5 @@ class Records:
                 subscription = self.subscriptions[name] = Subscription(self.table, name)
                 subscription.counts[READY] = self.table.count
                 living = self.table.living()
-                subscription.mark(living[self.place[living] == SHELVED], READY, ASIDE)
+                subscription.set_status(living[self.retention[living] == SHELVED], READY, ASIDE)
         self.indexes.clear()

@@ -1,4 +1,4 @@
-"""The units that a read or an eviction may pick. Each unit is known by its first row, its anchor."""
+"""The units that a lease or an eviction may pick. Each unit is known by its first row, its anchor."""
 
 from collections.abc import Callable, Hashable
 
@@ -10,12 +10,11 @@ from rollstore._format.state.records import (
     CONSUMED,
     DONE,
     LEASED,
-    NO_VERSION,
     READY,
     Records,
     Subscription,
 )
-from rollstore._tables.indexes import PRESENCE, STATUS, USES, Scoring, T
+from rollstore._tables.indexes import PRESENCE, STATUS, Scoring, T
 from rollstore._tables.table import NO_ROWS, TableColumn
 from rollstore._tables.trees import MaxTree, SumTree
 
@@ -23,18 +22,20 @@ Mask = Callable[[np.ndarray], np.ndarray]
 
 
 class Filter(msgspec.Struct):
-    """A group or episode is eligible if some member is wanted and none vetoes it."""
+    """Which records may be picked. A group or episode may if some member is wanted and none vetoes it."""
 
     key: Hashable
     depends_on: int
     wanted: Mask
     vetoes: Mask
-    subscription: Subscription | None = None
-    min_version: int | None = None
+    subscription: Subscription | None = None  # if exactly its ready records are wanted
     passes_all: bool = False
+    before_indexing: Callable[[Hashable], None] | None = None  # told the key of each index that is used
 
 
 def for_lease(records: Records, subscription: Subscription) -> Filter:
+    """Ready records. A member that is leased, delayed or set aside holds back its whole unit."""
+
     def wanted(rows: np.ndarray) -> np.ndarray:
         return records.table.alive[rows] & (subscription.status[rows] == READY)  # type: ignore[no-any-return]
 
@@ -43,31 +44,18 @@ def for_lease(records: Records, subscription: Subscription) -> Filter:
         return (status != READY) & (status != DONE)  # type: ignore[no-any-return]
 
     passes_all = subscription.counts[READY] == records.table.count
-    return Filter(
-        ("lease", subscription.name), PRESENCE | STATUS, wanted, vetoes, subscription, None, passes_all
-    )
-
-
-def for_sample(records: Records, min_version: int | None, max_uses: int | None) -> Filter:
-    def wanted(rows: np.ndarray) -> np.ndarray:
-        mask = records.visible(rows)
-        if min_version is not None:
-            mask = mask & (records.version[rows] >= min_version)
-        return mask if max_uses is None else mask & (records.uses[rows] < max_uses)
-
-    key = ("sample", min_version is None, max_uses)
-    passes_all = min_version is None and max_uses is None and records.count == records.table.count
-    depends_on = PRESENCE | (USES if max_uses else 0)
-    return Filter(key, depends_on, wanted, lambda rows: ~wanted(rows), None, min_version, passes_all)
+    return Filter(("lease", subscription.name), PRESENCE | STATUS, wanted, vetoes, subscription, passes_all)
 
 
 def for_eviction(records: Records, consumed: bool) -> Filter:
+    """Either the groups that are wholly consumed, or the others that have no leased member."""
+
     def wanted(rows: np.ndarray) -> np.ndarray:
         mask: np.ndarray = records.table.alive[rows]
-        return mask & (records.place[rows] == (CONSUMED if consumed else ACTIVE))  # type: ignore[no-any-return]
+        return mask & (records.retention[rows] == (CONSUMED if consumed else ACTIVE))  # type: ignore[no-any-return]
 
     def vetoes(rows: np.ndarray) -> np.ndarray:
-        return records.place[rows] == ACTIVE if consumed else records.with_status(rows, LEASED)
+        return records.retention[rows] == ACTIVE if consumed else records.with_status(rows, LEASED)
 
     return Filter(("evict", consumed), PRESENCE | STATUS, wanted, vetoes)
 
@@ -81,9 +69,11 @@ class Selection:
         self.records, self.filter = records, filter
 
     def eligible(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of the rows that are anchors of units which may be picked."""
         return self.filter.wanted(rows)
 
     def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
+        """The anchors whose eligibility or score may follow from a change to these rows."""
         return rows
 
     def members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -98,6 +88,7 @@ class Selection:
         return self.shape == "records" and self.filter.passes_all and self.records.table.gapless
 
     def count(self) -> int:
+        """How many units may be picked."""
         if self.shape == "records" and self.filter.subscription:
             return self.filter.subscription.counts[READY]
         if self.shape == "records" and self.filter.passes_all:
@@ -111,11 +102,13 @@ class Selection:
         return self.ranks().locate(ranks.astype(float))
 
     def oldest(self, most: int) -> np.ndarray:
+        """The first eligible anchors, up to `most`."""
         if self.shape == "records" and self.filter.subscription:
             return self.filter.subscription.oldest_ready(most)
         return self.nth(np.arange(min(most, self.count())))
 
     def ranks(self) -> SumTree:
+        """An index with 1 for each eligible anchor."""
         return self.tree(SumTree, "ranks", 0, lambda anchors: np.ones(len(anchors)))
 
     def tree(self, kind: type[T], name: Hashable, depends_on: int, score: Mask) -> T:
@@ -130,29 +123,14 @@ class Selection:
             return scores
 
         key = (name, self.shape, self.filter.key)
-        if self.filter.min_version is not None:
-            self._move_version_floor(key, self.filter.min_version)
+        if self.filter.before_indexing is not None:
+            self.filter.before_indexing(key)
         scoring = Scoring(key, depends_on | self.filter.depends_on, score_rows, self.affected)
         return self.records.indexes.tree(kind, scoring)
 
-    def _move_version_floor(self, key: Hashable, floor: int) -> None:
-        """Trainers raise min_version at every step, so touch only the rows that it newly shuts out."""
-        indexes, passing = self.records.indexes, ("passing", key)
-        old = indexes.version_floors.get(key, NO_VERSION)
-        if floor < old:
-            indexes.forget(key)
-            indexes.forget(passing)
-        elif floor > old:
-            alive, versions = self.records.table.alive, self.records.version
-            rows = older_than(
-                self.records, floor, passing, PRESENCE, lambda r: alive[r] & (versions[r] >= old)
-            )
-            indexes.touch_one(key, rows, PRESENCE)
-            indexes.touch_one(passing, rows, PRESENCE)
-        indexes.version_floors[key] = floor
-
 
 def older_than(records: Records, version: int, key: Hashable, depends_on: int, among: Mask) -> np.ndarray:
+    """The rows, of those that `among` passes, whose version is below `version`."""
     if records.version.values is None:
         return NO_ROWS
 
@@ -170,7 +148,7 @@ class _SetSelection(Selection):
         return self.filter.vetoes(rows)
 
     def all_members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of all members, and for each the place of its anchor."""
+        """The rows of all members, and for each the index of its anchor."""
         members = self._member_ids(anchors)
         owners = np.repeat(np.arange(len(members)), [len(ids) for ids in members] or 0)
         return self.records.table.find(np.concatenate([NO_ROWS, *members])), owners
@@ -196,6 +174,8 @@ class _SetSelection(Selection):
 
 
 class GroupSelection(_SetSelection):
+    """Complete groups. A record without a group is a group of one."""
+
     def __init__(self, records: Records, filter: Filter, incomplete_too: bool = False) -> None:
         super().__init__(records, filter)
         self.shape = ("groups", incomplete_too)
@@ -214,6 +194,8 @@ class GroupSelection(_SetSelection):
 
 
 class EpisodeSelection(_SetSelection):
+    """Episodes that have ended and lost no step. Every step must be wanted."""
+
     shape = "episodes"
 
     def _member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -224,27 +206,6 @@ class EpisodeSelection(_SetSelection):
 
     def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
         return np.union1d(rows, self.records.episodes.leaders(rows))
-
-
-class WindowSelection(Selection):
-    """Runs of steps that overlap. The metadata of a run is that of its first step."""
-
-    def __init__(self, records: Records, filter: Filter, length: int, may_shorten: bool) -> None:
-        super().__init__(records, filter)
-        self.shape = ("windows", length, may_shorten)
-        self._length, self._may_shorten = length, may_shorten
-
-    def steps(self, anchors: np.ndarray) -> np.ndarray:
-        return self.records.episodes.windows(anchors, self._length)
-
-    def eligible(self, rows: np.ndarray) -> np.ndarray:
-        steps = self.steps(rows)
-        usable = for_sample(self.records, self.filter.min_version, None).wanted(steps.reshape(-1))
-        mask: np.ndarray = self.filter.wanted(rows) & usable.reshape(steps.shape).all(axis=0)
-        return mask if self._may_shorten or self._length == 1 else mask & (steps[-1] != steps[-2])
-
-    def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
-        return self.records.episodes.with_earlier(rows, self._length - 1) if change & PRESENCE else rows
 
 
 SELECTIONS: dict[str, Callable[[Records, Filter], Selection]] = {

@@ -24,6 +24,7 @@ class Refusal(enum.IntEnum):
     ENDED = -5
     WITHDRAWN = -6
     GROUP_SIZE = -7
+    OUTDATED = -8  # the buffer was upgraded before the entry landed
 
 
 Outcome = int | tuple[int, int]
@@ -34,10 +35,10 @@ class EntryId(NamedTuple):
     """Names an entry, and so the lease or parked write that it made."""
 
     handle: int
-    number: int
+    sequence: int
 
 
-class Held(msgspec.Struct, array_like=True):
+class Holding(msgspec.Struct, array_like=True):
     """Records that are leased, or that wait out a delay."""
 
     subscription: str
@@ -46,22 +47,28 @@ class Held(msgspec.Struct, array_like=True):
     delay: float = 0.0
 
 
-class Handle(msgspec.Struct, array_like=True):
-    number: int = 0
-    outcome: Outcome = 0
-    writers: int = 0
-    leases: dict[int, Held] = {}
+class HandleState(msgspec.Struct, array_like=True):
+    """What the log says about one handle."""
+
+    sequence: int = 0  # of its last entry
+    outcome: Outcome = 0  # of that entry
+    writers: int = 0  # how many times it is registered as a writer
+    leases: dict[int, Holding] = {}
     acknowledged: list[int] = []  # the leases of its last Ack, so that a repeat succeeds
     parked_outcomes: dict[int, Outcome] = {}
 
 
 class Stream(msgspec.Struct, array_like=True):
+    """Whether more records will come. It is "lost" if the last writer died without releasing it."""
+
     status: Literal["open", "ended", "lost"] = "open"
     writers: int = 0
     acquisitions: int = 0
 
 
 class Totals(msgspec.Struct, array_like=True):
+    """Running counts of records."""
+
     written: int = 0
     leased: int = 0
     acknowledged: int = 0
@@ -75,46 +82,55 @@ class Observer:
     """Hears what replay does. It must not change the state."""
 
     def admitted(self, entry_id: EntryId, rows: slice) -> None:
-        pass
+        """The records of a write have been given these rows."""
 
     def removing(self, rows: Rows) -> None:
-        pass
+        """These rows are about to be removed."""
 
     def evicting(self, writer: int, rows: Rows) -> None:
-        pass
+        """A write of the handle `writer` is about to evict these rows."""
 
-    def timer_started(self, kind: Literal["delay", "group"], number: int) -> None:
-        pass
+    def expired(self, handle: int) -> None:
+        """The handle was declared dead, and has lost what it held."""
+
+    def timer_started(self, kind: Literal["delay", "group"], subject: int) -> None:
+        """A delay, named by its position, or an incomplete group, named by its id, has begun."""
 
 
 class State:
+    """The result of replaying the log up to `position`."""
+
     def __init__(self) -> None:
         self.observer = Observer()
-        self.position = 0
-        self.revision = 0
+        self.format = 1
+        self.creator = (
+            0  # the handle that made the buffer, which tells it from others of its name; 0 if unknown
+        )
+        self.position = 0  # of the last entry that was applied
+        self.revision = 0  # how often it has been configured
         self.settings = Settings()
         self.records = Records(self._removing)
-        self.chunks = Chunks()
+        self.chunks = Chunks(self.records.table)
         self.next_id = 0
         self.stream = Stream()
         self.totals = Totals()
-        self.handles: OrderedDict[int, Handle] = OrderedDict()  # the one heard from last is last
+        self.handles: OrderedDict[int, HandleState] = OrderedDict()  # the one heard from last is last
         self.parked: dict[EntryId, Write] = {}
-        self.delays: dict[int, Held] = {}  # by the position of their entry
+        self.delays: dict[int, Holding] = {}  # by the position of their entry
         self.recent_keys: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self.leases_single_records = False
         self.ratio_start = (0, 0)  # totals written and sampled when samples_per_insert was set
         self.checkpoint_covers = 0
         self.checkpoint_keys: list[str] = []
         self.checkpoint_size = 0
-        self.uploads: list[str] = []
+        self.uploads: list[str] = []  # the chunks of restores that are under way
 
     def _removing(self, rows: Rows) -> None:
         self.observer.removing(rows)
-        if self.chunks.table.count:
-            self.chunks.release(self.records.table.ids[rows])
+        self.chunks.release(rows)
 
     def settle(self, rows: np.ndarray) -> None:
+        """Call it after statuses have changed. See `Records.settle`."""
         self.records.settle(rows, self.settings.keep_consumed)
 
     def samples_owed(self) -> float:
@@ -129,12 +145,14 @@ class State:
     # One of these two always holds, whatever the batch sizes, so the ratio cannot deadlock.
 
     def ratio_allows_write(self) -> bool:
+        """Writes wait while the readers are too far behind `samples_per_insert`."""
         settings = self.settings
         if not settings.samples_per_insert or self.records.count < (settings.min_size or 1):
             return True
         return self.samples_owed() <= settings.tolerance
 
     def ratio_allows_sample(self) -> bool:
+        """Samples wait while the readers are too far ahead, unless a write is waiting too."""
         if not self.settings.samples_per_insert or self.stream.status != "open":
             return True
         return self.samples_owed() >= -self.settings.tolerance or bool(self.parked)

@@ -1,9 +1,12 @@
 """What the rules take for granted about a state. A checksum shows only that the bytes are as written."""
 
+from collections import Counter
+
 import msgspec
 import numpy as np
 
-from rollstore._format.entries import MOST_IDS, check_write, is_int64, require
+from rollstore._format.entries import MOST_IDS, is_int64, require
+from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import ASIDE, CONSUMED, DELAYED, LEASED, READY, SHELVED
 from rollstore._format.state.state import State
@@ -13,21 +16,22 @@ def check_state(state: State) -> None:
     """Raises ValueError. It takes time in proportion to the state, as loading does."""
     records = state.records
     rows = records.table.living()
-    ids, places = records.table.ids[rows], records.place[rows]
+    ids, retention = records.table.ids[rows], records.retention[rows]
     counters = [state.next_id, state.position, state.revision, *msgspec.structs.astuple(state.totals)]
     counters += [count for subscription in records.subscriptions.values() for count in subscription.counts]
     require(all(abs(counter) < MOST_IDS for counter in counters) and state.revision > 0, "counters")
     require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")
     require(np.isfinite(records.priority[rows]).all(), "priorities")
-    counted = rows[places != SHELVED]
-    found = (len(counted), records.size.total(counted), int(np.count_nonzero(places == CONSUMED)))
+    counted = rows[retention != SHELVED]
+    found = (len(counted), records.size.total(counted), int(np.count_nonzero(retention == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
     _check_deliveries(state, rows)
     _check_groups(state, rows)
+    _check_parts(state, rows)
     for entry_id, entry in state.parked.items():
         require(entry_id.handle in state.handles, "parked writes")
-        check_write(entry)
+        entry.check()
 
 
 def _check_deliveries(state: State, rows: np.ndarray) -> None:
@@ -48,11 +52,21 @@ def _check_deliveries(state: State, rows: np.ndarray) -> None:
 
 def _check_groups(state: State, rows: np.ndarray) -> None:
     table, groups = state.records.table, state.records.groups
-    every = groups.by_number.values()
+    every = groups.by_id.values()
     require(all(is_int64(group.ids) and 0 <= group.missing <= group.size for group in every), "groups")
-    require(max(groups.by_number, default=-1) < groups.next_number < MOST_IDS, "groups")
-    require(all(groups.by_number[number].missing for number in groups.open.values()), "groups")
+    require(max(groups.by_id, default=-1) < groups.next_id < MOST_IDS, "groups")
+    require(all(groups.by_id[group_id].missing for group_id in groups.open.values()), "groups")
     members = table.find(np.concatenate([rows[:0], *(group.ids for group in every)]))
-    numbers = np.repeat(np.array(list(groups.by_number), np.int64), [len(group.ids) for group in every] or 0)
-    require(np.array_equal(np.sort(members), rows[groups.number[rows] != NO_GROUP]), "groups")
-    require(np.array_equal(groups.number[members], numbers), "groups")
+    group_ids = np.repeat(np.array(list(groups.by_id), np.int64), [len(group.ids) for group in every] or 0)
+    require(np.array_equal(np.sort(members), rows[groups.id_of[rows] != NO_GROUP]), "groups")
+    require(np.array_equal(groups.id_of[members], group_ids), "groups")
+
+
+def _check_parts(state: State, rows: np.ndarray) -> None:
+    chunks, pointed_at = state.chunks, Counter[int]()
+    if chunks.moved is not None:
+        pointed_at.update(chunks.moved.part[rows].tolist())
+        require((chunks.moved.index[rows] >= 0).all(), "parts")
+    del pointed_at[NO_PART]
+    require(pointed_at == {part_id: part.left for part_id, part in chunks.parts.items()}, "parts")
+    require(max(chunks.parts, default=-1) < chunks.next_part < MOST_IDS, "parts")

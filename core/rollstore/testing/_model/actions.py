@@ -155,7 +155,7 @@ def update_priorities(example: Example, pair: Pair, rng: Random) -> None:
     ids = example.some_ids(rng)
     priorities = choices.priorities(rng, len(ids))
     real = example.call(pair, "update_priorities", ids, priorities)
-    example.agree(real, lambda: example.model.update_priorities(ids, priorities))
+    example.agree(real, lambda: example.model.update_priorities(pair.client, ids, priorities))
 
 
 def delete(example: Example, pair: Pair, rng: Random) -> None:

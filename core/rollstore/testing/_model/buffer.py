@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rollstore._base.errors import LeaseLostError, RollstoreError
+from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["capacity", "max_bytes", "max_groups", "max_deliveries", "group_timeout"]),
@@ -61,6 +61,11 @@ class Client:
     counted: int = 0  # fewer than acquired, from its expiry until it is heard from again
     episodes: dict[int | str, Episode] = field(default_factory=dict)
     samples: Counter[int] = field(default_factory=Counter)
+    prioritized: bool = False  # whether it has read by that strategy
+
+    def check_priorities(self, priorities: list[float] | None) -> None:
+        if self.prioritized and min(priorities or [0]) < 0:
+            raise RecordError
 
 
 @dataclass(eq=False)
@@ -236,7 +241,8 @@ class Model:
         self.waiting = [each for each in self.waiting if each not in writes]
         self.admit()
 
-    def update_priorities(self, ids: list[int], priorities: list[float]) -> None:
+    def update_priorities(self, client: Client, ids: list[int], priorities: list[float]) -> None:
+        client.check_priorities(priorities)
         latest = dict(zip(ids, priorities, strict=True))
         for record in self.records:
             record.priority = latest.get(record.id, record.priority)

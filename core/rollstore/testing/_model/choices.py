@@ -114,6 +114,8 @@ def write(rng: Random, focus: Focus, flat: bool) -> Write:
 
 
 def read(rng: Random, focus: Focus, leasing: bool) -> Read:
+    if not leasing and rng.random() < 0.15:  # the commonest read has a path of its own
+        return Read(rng.choice([1, 3]), Uniform(), None, None)
     unit: Any = None
     if rng.random() < focus.groups:
         unit = Groups()

@@ -10,8 +10,8 @@ import numpy as np
 
 from rollstore._api.buffer import Buffer
 from rollstore._api.lease import Lease
+from rollstore._base.waiting import Steps
 from rollstore._batches.batch import Batch
-from rollstore._engine.interface import Steps
 from rollstore.testing._expecting import PATIENCE, expect_equal
 from rollstore.testing._model import choices
 from rollstore.testing._model.buffer import Client, Holding, Model, Record, Waiting

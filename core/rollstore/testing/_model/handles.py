@@ -7,7 +7,8 @@ import numpy as np
 
 from rollstore._api.buffer import Buffer
 from rollstore._api.handle import Handle
-from rollstore._engine.interface import Steps
+from rollstore._base.waiting import Steps
+from rollstore._batches.intake import WriteOptions
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import open_engine
@@ -28,20 +29,30 @@ class _Unreliable:
         return getattr(self._backend, name)
 
     def append_and_read(self, *args: Any) -> Any:
-        reply = self._backend.append_and_read(*args)
+        return self._maybe_lost(self._backend.append_and_read(*args))
+
+    def append_after(self, *args: Any) -> Any:
+        return self._maybe_lost(self._backend.append_after(*args))
+
+    def _maybe_lost(self, reply: Any) -> Any:
         if self.loses_next_reply:
             self.loses_next_reply = False
             raise ConnectionError("the conformance kit lost this reply")
         return reply
 
 
+def _handle(buffer: Buffer) -> Handle:
+    return buffer._handle  # noqa: SLF001 (the kit drives the clock and the waiting writes)
+
+
 def _engine(buffer: Buffer) -> LocalEngine:
-    return cast(LocalEngine, buffer._handle.engine)
+    return cast(LocalEngine, _handle(buffer).engine)
 
 
-def start_write(buffer: Buffer, data: Any, key: Any, group_size: Any, **metadata: Any) -> Steps[np.ndarray]:
+def start_write(buffer: Buffer, data: Any, key: Any, **metadata: Any) -> Steps[np.ndarray]:
     """A write with no timeout that goes on only at `advance`. A thread would make examples unrepeatable."""
-    return buffer._handle.write(buffer._handle.prepare(data, size=group_size, **metadata), key, None)
+    handle = _handle(buffer)
+    return (yield from handle.write(handle.prepare(data, WriteOptions(**metadata)), key, None))
 
 
 def advance(write: Steps[np.ndarray]) -> list[int] | None:
@@ -83,6 +94,7 @@ class Handles:
     def crash(self, buffer: Buffer) -> None:
         """End it without a word to the others."""
         _engine(buffer).session.closed = True
+        _engine(buffer).replica.watcher.stop()
         _engine(buffer).replica.backend.close()
 
     def pass_time(self, seconds: float, awake: list[Buffer]) -> None:

@@ -172,7 +172,10 @@ def _drop_stale(model: Model, subscription: str, min_version: int | None) -> Non
 def lease(
     model: Model, client: Client, read: Read, subscription: str, partial: bool, drawn: list[int] | None
 ) -> tuple[Holding | None, list[list[Row]]]:
-    if isinstance(read.unit, NStep | Slices) or subscription not in model.settings["subscriptions"]:
+    if isinstance(read.unit, NStep | Slices):
+        raise ConfigError
+    client.prioritized |= isinstance(read.strategy, Prioritized)
+    if subscription not in model.settings["subscriptions"]:
         raise ConfigError
     _drop_stale(model, subscription, read.min_version)
     harmless = {"ready"} if isinstance(read.unit, Episodes) else {"ready", "done"}
@@ -208,6 +211,7 @@ def _may_sample(model: Model) -> bool:
 
 
 def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) -> list[list[Row]]:
+    client.prioritized |= isinstance(read.strategy, Prioritized)
     most_uses = model.settings["max_uses"] or math.inf
     overlapping = isinstance(read.unit, NStep | Slices)
 

@@ -137,9 +137,10 @@ def admit(model: Model) -> None:
 def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
     """Start a write or look at it again; None while it waits. After an expiry it goes to the back."""
     if waiting.outcome is None and waiting not in model.waiting:
-        model.hear_from(waiting.client)
         if waiting.required_fields is None:
+            waiting.client.check_priorities(waiting.write.priority)
             waiting.required_fields = model.settings["required_fields"]
+        model.hear_from(waiting.client)
         waiting.outcome = _try(model, waiting, first_in_line=not model.waiting)
         if waiting.outcome is None:
             model.waiting.append(waiting)

@@ -1,0 +1,5 @@
+"""The one logger of the core."""
+
+import logging
+
+logger = logging.getLogger("rollstore")

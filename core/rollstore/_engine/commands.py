@@ -1,0 +1,153 @@
+"""The operations that never wait. Each says what it does on one buffer, and how shards share it."""
+
+from typing import Any, ClassVar, Self
+
+import msgspec
+import numpy as np
+
+from rollstore._base.errors import ConfigError
+from rollstore._base.waiting import T
+from rollstore._config import shares
+from rollstore._engine import snapshots
+from rollstore._engine.interface import Command
+from rollstore._engine.local import LocalEngine
+from rollstore._engine.stats import merged_stats, stats_of
+from rollstore._format import entries
+from rollstore._format.state.records import ASIDE, Records
+from rollstore._records.column_set import ColumnSet
+from rollstore._tables.table import NO_ROWS
+
+
+class _AboutRecords(Command[T]):
+    """Goes only to the shards that hold these records."""
+
+    ids: np.ndarray
+
+    def for_shards(self, shards: int) -> dict[int, Command[T]]:
+        own_ids, owners = np.divmod(self.ids, shards)
+        return {
+            shard: msgspec.structs.replace(self.part(owners == shard), ids=own_ids[owners == shard])
+            for shard in np.unique(owners).tolist() or [0]
+        }
+
+    def part(self, mask: np.ndarray) -> Self:
+        """With what else it has for each record cut down to the mask."""
+        return self
+
+
+class UpdatePriorities(_AboutRecords[None]):
+    priorities: np.ndarray
+
+    def run(self, engine: LocalEngine) -> None:
+        engine.session.commit(entries.Prioritize(self.ids, self.priorities))
+
+    def part(self, mask: np.ndarray) -> Self:
+        return msgspec.structs.replace(self, priorities=self.priorities[mask])
+
+
+class Delete(_AboutRecords[int]):
+    def run(self, engine: LocalEngine) -> int:
+        return engine.session.count(entries.Delete(self.ids))
+
+    def merged(self, results: list[int]) -> int:
+        return sum(results)
+
+
+class Requeue(Delete):
+    def run(self, engine: LocalEngine) -> int:
+        return engine.session.count(entries.Requeue(self.ids))
+
+
+class Fetch(_AboutRecords[ColumnSet]):
+    """Those of the records that are still stored, without counting a use."""
+
+    cache: bool
+
+    def run(self, engine: LocalEngine) -> ColumnSet:
+        engine.replica.sync()
+        return engine.reading.look(lambda records: records.table.find_living(self.ids), self.cache)
+
+    def merged(self, results: list[ColumnSet]) -> ColumnSet:
+        joined = ColumnSet.join(results)
+        found = joined.metadata("ids")
+        order = np.argsort(found)
+        return joined.take(order[found.searchsorted(self.ids[np.isin(self.ids, found)], sorter=order)])
+
+
+class ListSetAside(Command[ColumnSet]):
+    def run(self, engine: LocalEngine) -> ColumnSet:
+        def find(records: Records) -> np.ndarray:
+            rows = records.table.living()
+            return rows[records.with_status(rows, ASIDE)]  # type: ignore[no-any-return]
+
+        engine.session.catch_up()
+        return engine.reading.look(find, cache=False)
+
+    def merged(self, results: list[ColumnSet]) -> ColumnSet:
+        return ColumnSet.join(results)
+
+
+class ListIds(Command[np.ndarray]):
+    """Of the records that a scan sees, oldest first."""
+
+    def run(self, engine: LocalEngine) -> np.ndarray:
+        records = engine.current_state().records
+        rows = records.table.living()
+        return records.table.ids[rows[records.visible(rows)]]  # type: ignore[no-any-return]
+
+    def merged(self, results: list[np.ndarray]) -> np.ndarray:
+        return np.sort(np.concatenate(results))
+
+
+class ListEvictions(ListIds):
+    """What this handle's writes have evicted since it last asked. The first time, it starts the list."""
+
+    def run(self, engine: LocalEngine) -> np.ndarray:
+        lists, handle = engine.replica.evicted, engine.session.handle
+        evicted, lists[handle] = lists.get(handle, []), []
+        return np.concatenate([NO_ROWS, *evicted])
+
+
+class Size(Command[int]):
+    def run(self, engine: LocalEngine) -> int:
+        return engine.current_state().records.count
+
+    def merged(self, results: list[int]) -> int:
+        return sum(results)
+
+
+class Stats(Command[dict[str, Any]]):
+    def run(self, engine: LocalEngine) -> dict[str, Any]:
+        return stats_of(engine.current_state(), engine.session.name)
+
+    def merged(self, results: list[dict[str, Any]]) -> dict[str, Any]:
+        return merged_stats(results)
+
+
+class Reconfigure(Command[None]):
+    changes: dict[str, Any]
+
+    def run(self, engine: LocalEngine) -> None:
+        state = engine.current_state()
+        while engine.session.count(entries.Configure(state.revision, state.settings.changed(self.changes))):
+            state = engine.replica.state  # another handle changed the settings first
+
+    def for_shards(self, shards: int) -> dict[int, Command[None]]:
+        return dict.fromkeys(range(shards), Reconfigure(shares.share_of(self.changes, shards)))
+
+
+class Compact(Command[None]):
+    def run(self, engine: LocalEngine) -> None:
+        engine.replica.sync()
+        engine.replica.compact(engine.session.header)
+
+
+class SaveSnapshot(Command[None]):
+    path: str
+    slow: ClassVar[bool] = True
+
+    def run(self, engine: LocalEngine) -> None:
+        snapshots.save(engine.session, engine.reading, self.path)
+
+    def for_shards(self, shards: int) -> dict[int, Command[None]]:
+        raise ConfigError(shares.NO_SNAPSHOTS)

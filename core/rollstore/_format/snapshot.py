@@ -1,0 +1,104 @@
+"""The layout of a snapshot: the records a part at a time, then the state. docs/formats.md describes it."""
+
+import contextlib
+import json
+import os
+import struct
+from collections.abc import Iterator
+from typing import IO, Any
+
+import msgspec
+import numpy as np
+
+from rollstore._base.errors import ConfigError, CorruptionError
+from rollstore._base.secrets import redact
+from rollstore._format import checkpoint, codec, entries, envelope
+from rollstore._records.column_set import ColumnSet
+from rollstore._tables.table import GONE, as_run
+
+MAGIC = b"Rollstore snapshot\n"
+_NUMBER = struct.Struct("<Q")
+_MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
+
+
+class Closing(msgspec.Struct, forbid_unknown_fields=True):
+    """The last section of a snapshot."""
+
+    state: bytes
+    own_uses: np.ndarray
+    rng: str  # JSON, since its integers have 128 bits
+
+
+_unpack_closing = entries.decoder(Closing).decode
+
+
+def _write_section(file: IO[bytes], parts: list[Any], version: int = 1) -> None:
+    data = envelope.seal(parts, version=version)
+    file.write(_NUMBER.pack(len(data)))
+    file.write(data)
+
+
+def write_records(file: IO[bytes], ids: np.ndarray, batch: ColumnSet) -> None:
+    """Add a section with these records."""
+    payload = codec.encode_parts(batch.columns, batch.length)
+    _write_section(file, [_NUMBER.pack(len(ids)), ids.astype("<i8").tobytes(), *payload])
+
+
+def write_closing(file: IO[bytes], closing: Closing, version: int) -> None:
+    """End the file. A reader starts here, so this version decides which releases can read it."""
+    offset = file.tell()
+    _write_section(file, [entries.pack(closing)], version)
+    file.write(_NUMBER.pack(offset))
+
+
+class Snapshot:
+    """Reads one. `state` is ready at once, and `parts` gives the records."""
+
+    def __init__(self, file: IO[bytes], path: str) -> None:
+        self._file, self._what = file, f"snapshot {redact(path)}"
+        if file.read(len(MAGIC)) != MAGIC:
+            raise ConfigError(f"{redact(path)} is not a Rollstore snapshot")
+        self._end = file.seek(-_NUMBER.size, os.SEEK_END)
+        (self._closing_at,) = _NUMBER.unpack(file.read(_NUMBER.size))
+        with self._decoding(self._closing_at) as body:
+            self.closing: Closing = _unpack_closing(body)
+            self.state = checkpoint.load(self.closing.state, self._what)
+            uses = self.closing.own_uses
+            entries.require(uses.dtype.kind == "i" and len(uses) == self.state.records.table.count, "uses")
+            np.random.default_rng(0).bit_generator.state = json.loads(self.closing.rng)
+
+    @contextlib.contextmanager
+    def _decoding(self, offset: int) -> Iterator[memoryview]:
+        body = self._section(offset)
+        try:
+            yield body
+        except (msgspec.DecodeError, struct.error, *_MALFORMED) as error:
+            raise CorruptionError(f"{self._what} at byte {offset} is malformed: {error}") from error
+
+    def _section(self, offset: int) -> memoryview:
+        what = f"{self._what} at byte {offset}"
+        if offset + _NUMBER.size <= self._end:
+            self._file.seek(offset)
+            (length,) = _NUMBER.unpack(self._file.read(_NUMBER.size))
+            if offset + _NUMBER.size + length <= self._end:
+                return envelope.unseal(self._file.read(length), what)
+        raise CorruptionError(f"{self._what} is cut short or damaged: it has no whole part at byte {offset}")
+
+    def parts(self) -> Iterator[tuple[np.ndarray, ColumnSet]]:
+        """Rows of the state with their records. Those that left while it was being saved are skipped."""
+        offset, found, last_id = len(MAGIC), 0, -1
+        while offset < self._closing_at:
+            with self._decoding(offset) as body:
+                ids = np.frombuffer(body, "<i8", _NUMBER.unpack_from(body)[0], _NUMBER.size)
+                batch = ColumnSet(*codec.decode(body[_NUMBER.size + ids.nbytes :]))
+                entries.require(len(ids) == len(batch) and (np.diff(ids, prepend=last_id) > 0).all(), "ids")
+                offset, last_id = self._file.tell(), ids.max(initial=last_id)
+            rows = self.state.records.table.find(ids)
+            stored = np.flatnonzero(rows != GONE)
+            found += len(stored)
+            if len(stored):
+                yield rows[stored], batch.take(as_run(stored))
+        if found != self.state.records.table.count:
+            raise CorruptionError(
+                f"{self._what} holds {found} of its {self.state.records.table.count} records"
+            )

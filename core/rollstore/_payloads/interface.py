@@ -1,0 +1,45 @@
+"""What an engine needs from whatever keeps the values of its records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container
+
+import numpy as np
+
+from rollstore._format.entries import Entry
+from rollstore._format.state.state import EntryId, State
+from rollstore._records.column_set import ColumnSet
+from rollstore._storage.chunk import Chunk
+from rollstore._tables.table import Rows
+
+
+class MissingChunk(Exception):
+    """Either the records have left or moved since the log was last read, or the storage is damaged."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+class Payloads(ABC):
+    """It follows the state: `admit` and `release` are called in the middle of replaying an entry."""
+
+    @abstractmethod
+    def attach(self, state: State) -> None:
+        """Go on with a state that was loaded. It has the local columns of the last one."""
+
+    @abstractmethod
+    def put(self, entry: Entry, batch: ColumnSet) -> list[Chunk]:
+        """Take the records of an entry before it is appended. Returns the chunks to append with it."""
+
+    def admit(self, entry_id: EntryId, rows: slice) -> None:  # noqa: B027 (optional)
+        """The records of a write have been given these rows."""
+
+    def finish(self, entry_id: EntryId) -> None:  # noqa: B027 (optional)
+        """An entry has been applied, so its caller may change the arrays that it gave."""
+
+    @abstractmethod
+    def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
+        """Copies of some records, or of some of their top-level fields. May raise MissingChunk."""
+
+    @abstractmethod
+    def release(self, rows: Rows) -> None:
+        """These records are about to be removed."""

@@ -1,0 +1,170 @@
+"""Payloads in memory, in columns that are allocated ahead, so that a read is one `take` for each field."""
+
+from collections.abc import Container, Hashable
+from typing import Any
+
+import numpy as np
+
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import OBJECT, Column, Columns, objects
+from rollstore._records.values import Path
+from rollstore._tables.table import Rows, Table, TableColumn, as_run, listed
+
+_MAX_LAYOUTS = 16
+_SHAPES_BEFORE_RAGGED = 3
+_SMALL_POOL_BYTES = 1 << 20
+_WHOLE_RECORD: Path = ()
+NOT_HELD = -1
+
+
+class _Pool:
+    """Slots for records of one layout."""
+
+    def __init__(self, like: Columns) -> None:
+        self.columns = {path: Column(column.kind, column.values[:0].copy()) for path, column in like.items()}
+        self._objects = [path for path, column in like.items() if column.kind == OBJECT]
+        self._slot_bytes = max(1, sum(column.values[:1].nbytes for column in like.values()))
+        self._size = 0
+        self._used = 0
+        self._free: list[np.ndarray] = []
+        self.count = 0
+
+    def put(self, columns: Columns, count: int, most_slots: int | None, most_bytes: int | None) -> np.ndarray:
+        slots = self._allocate(count, most_slots, most_bytes)
+        run = as_run(slots)
+        for path, column in columns.items():
+            self.columns[path].values[run] = (column.copy() if column.kind == OBJECT else column).values
+        return slots
+
+    def take(self, slots: np.ndarray, only: Container[str] | None, lends: bool) -> ColumnSet:
+        if _WHOLE_RECORD in self.columns:
+            return ColumnSet.join(self.columns[_WHOLE_RECORD].values[slots].tolist()).only(only).copy()
+        columns = {}
+        for path, column in self.columns.items():
+            if only is None or path[0] in only:
+                columns[path] = Column(column.kind, column.values.take(slots, 0))
+        batch = ColumnSet(columns, len(slots))
+        if not self._objects:
+            return batch
+        batch = batch.take(slice(None))  # without the fields that none of these records has
+        if not lends:
+            batch.columns = {path: c.copy() if c.kind == OBJECT else c for path, c in batch.columns.items()}
+        return batch
+
+    def release(self, slots: np.ndarray) -> None:
+        self.count -= len(slots)
+        for path in self._objects:
+            self.columns[path].values[slots] = None
+        if self.count:
+            self._free.append(slots)
+        else:
+            self._used, self._free = 0, []
+
+    def _allocate(self, count: int, most_slots: int | None, most_bytes: int | None) -> np.ndarray:
+        parts, missing = [], count
+        while missing and self._free:
+            slots = self._free.pop()
+            if len(slots) > missing:
+                self._free.append(slots[missing:])
+            parts.append(slots[:missing])
+            missing -= len(parts[-1])
+        if missing:
+            if self._used + missing > self._size:
+                self._grow(self._used + missing, most_slots or (most_bytes or 0) // self._slot_bytes)
+            parts.append(np.arange(self._used, self._used + missing, dtype=np.int32))
+            self._used += missing
+        self.count += count
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _grow(self, needed: int, bound: int) -> None:
+        size = max(needed, 2 * self._size)
+        # Untouched pages cost nothing, so go straight to a known bound and never hold two large copies.
+        if bound >= needed and not self._objects and size * self._slot_bytes > _SMALL_POOL_BYTES:
+            try:
+                return self._resize(bound)
+            except (MemoryError, ValueError):
+                pass
+        return self._resize(size)
+
+    def _resize(self, size: int) -> None:
+        for column in self.columns.values():
+            larger = np.empty((size, *column.values.shape[1:]), column.values.dtype)
+            larger[: self._used] = column.values[: self._used]
+            column.values = larger
+        self._size = size
+
+
+class Pools:
+    """Copies on the way in and on the way out."""
+
+    def __init__(self, table: Table, lends: bool, name: Hashable = None) -> None:
+        """With `lends`, a read may share values with the pool, because it is only encoded and sent on."""
+        self._lends, self._name = lends, name
+        self._pools: list[_Pool] = []
+        self._number_of: dict[tuple[Any, ...] | None, int] = {}
+        self._shapes: dict[Path, set[tuple[Any, ...]]] = {}
+        self._ragged: set[Path] = set()
+        self.attach(table)
+
+    def attach(self, table: Table) -> None:
+        self.slot: TableColumn = table.local_column(("slot", self._name), np.int32, NOT_HELD)
+        self._pool = table.local_column(("pool", self._name), np.uint8)
+
+    def put(self, rows: Rows, batch: ColumnSet, most_slots: int | None, most_bytes: int | None) -> None:
+        number, columns = self._choose(batch)
+        self.slot.array()[rows] = self._pools[number].put(columns, batch.length, most_slots, most_bytes)
+        self._pool[rows] = number
+
+    def take(self, rows: np.ndarray, only: Container[str] | None) -> ColumnSet:
+        slots = self.slot.array().take(rows).astype(np.intp)
+        if self._pool.values is None:
+            return self._pools[0].take(slots, only, self._lends)
+        numbers = self._pool[rows]
+        indices = [np.flatnonzero(numbers == number) for number in set(numbers.tolist())]
+        parts = [self._pools[numbers[each[0]]].take(slots[each], only, self._lends) for each in indices]
+        return ColumnSet.in_order(parts, indices)
+
+    def release(self, rows: Rows) -> None:
+        """Free the slots of rows that all have one."""
+        slots = self.slot[rows].copy()
+        if self._pool.values is None:
+            self._pools[0].release(slots)
+            return
+        numbers = self._pool[listed(rows)]
+        for number in set(numbers.tolist()):
+            self._pools[number].release(slots[numbers == number])
+
+    def _choose(self, batch: ColumnSet) -> tuple[int, Columns]:
+        columns = batch.columns
+        if self._ragged:
+            columns = {
+                path: objects(column.items(), len(batch)) if path in self._ragged else column
+                for path, column in columns.items()
+            }
+        layout = tuple([(path, c.kind, c.values.dtype, c.values.shape[1:]) for path, c in columns.items()])
+        number = self._number_of.get(layout)
+        if number is not None:
+            return number, columns
+        if self._find_ragged(columns):
+            return self._choose(batch)
+        if len(self._pools) < _MAX_LAYOUTS:
+            return self._add_pool(layout, columns), columns
+        # Records in ever new layouts share one pool, each as a batch of its own.
+        singles = (batch.take(slice(index, index + 1)).copy() for index in range(len(batch)))
+        columns = {_WHOLE_RECORD: objects(singles, len(batch))}
+        return self._number_of[None] if None in self._number_of else self._add_pool(None, columns), columns
+
+    def _add_pool(self, layout: tuple[Any, ...] | None, like: Columns) -> int:
+        self._number_of[layout] = len(self._pools)
+        self._pools.append(_Pool(like))
+        return len(self._pools) - 1
+
+    def _find_ragged(self, columns: Columns) -> bool:
+        """A field that keeps changing shape, as tokens do, would need a pool for each length."""
+        before = len(self._ragged)
+        for path, column in columns.items() if len(self._pools) < _MAX_LAYOUTS else ():
+            shapes = self._shapes.setdefault(path, set())
+            shapes.add(column.layout())
+            if len(shapes) >= _SHAPES_BEFORE_RAGGED:
+                self._ragged.add(path)
+        return len(self._ragged) > before

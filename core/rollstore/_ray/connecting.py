@@ -1,0 +1,127 @@
+"""From a config to the actors of a buffer: finds or starts them, and joins them."""
+
+import contextlib
+import dataclasses
+import os
+from typing import Any
+
+import msgspec
+
+from rollstore._base.errors import BackendError, ConfigError, RollstoreError
+from rollstore._config import shares
+from rollstore._config.config import StorageConfig, stored_settings
+from rollstore._config.settings import STORED
+from rollstore._engine.interface import Engine
+from rollstore._engine.opening import check_on_their_own
+from rollstore._extensions.hooks import Hooks
+from rollstore._extensions.registry import find_backend
+from rollstore._ray import cluster
+from rollstore._ray.transport import RayTransport
+from rollstore._service.connection import Connection, tell
+from rollstore._service.messages import Address, Join, Plan, Stop
+from rollstore._service.remote import RemoteEngine
+from rollstore._sharding.engine import ShardedEngine
+from rollstore._storage.backend import Backend
+
+
+def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
+    if snapshot is not None and config.shards > 1:
+        raise ConfigError(shares.NO_SNAPSHOTS)
+    address = address_of(config)
+    # Hooks run in the client, and need not be picklable.
+    join = Join(dataclasses.replace(config, hooks=()), address, snapshot)
+    actor = cluster.find_actor(config.name, 0, config.ray_namespace)
+    if actor is None:
+        actor = cluster.start_actors(_plan_of(config))
+    try:
+        first = Connection(_transport(actor, config), join)
+    except RollstoreError as error:
+        with contextlib.suppress(RollstoreError):
+            if tell(
+                _transport(actor, config), Stop(only_if_unused=True)
+            ):  # a config that failed must not keep the name
+                cluster.stop_actors(config.name, config.ray_namespace, None)
+        _blame_other_actor(error, config, address)
+        raise
+    shared_path = "" if address.storage_type is None else first.welcome.path
+    if first.welcome.shards == 1:
+        return RemoteEngine(first, shared_path)
+    connections = _join_other_shards(first, join.config)
+    return ShardedEngine([RemoteEngine(connection, shared_path) for connection in connections], config.seed)
+
+
+def _transport(actor: Any, config: StorageConfig) -> RayTransport:
+    return RayTransport(
+        actor, config.name, lambda: cluster.stop_actors(config.name, config.ray_namespace, None)
+    )
+
+
+def _blame_other_actor(error: RollstoreError, config: StorageConfig, address: Address) -> None:
+    """Each job without a namespace gets a new one, and so cannot see the actor that has its file open."""
+    if address.file is None or address.storage_type is None or _factory_of(config).sharing != "process":
+        return
+    for name, namespace in cluster.holders_of(address.file):
+        if (name, namespace) != (config.name, config.ray_namespace):
+            raise ConfigError(
+                f"{address.file} is held by the Ray actor of {name!r} in the namespace {namespace!r}, and "
+                f"this job asked for {config.name!r} in the namespace {config.ray_namespace!r}. Give all "
+                "jobs the same name and ray_namespace, or stop that actor with "
+                f"rollstore.shutdown(name={name!r}, ray_namespace={namespace!r})"
+            ) from error
+
+
+def _factory_of(config: StorageConfig) -> Any:
+    return find_backend(
+        config.storage_type or "", Hooks(config.hooks, config.name).manager if config.hooks else None
+    )
+
+
+def address_of(config: StorageConfig) -> Address:
+    path, file = config.path or "", None
+    with contextlib.suppress(ConfigError):  # it names no file
+        file = Backend.file_path(path.removeprefix("file://"))
+    only_a_name = config.storage_type == "queue" and not path and config.shards == 1
+    return Address(
+        None if only_a_name else config.storage_type, path, file, dict(config.options), config.shards
+    )
+
+
+def _plan_of(config: StorageConfig) -> Plan:
+    """Refuses what is wrong before an actor is started for it."""
+    check_on_their_own(shares.share_of(stored_settings(config), config.shards))
+    factory = _factory_of(config)
+    if factory.sharing == "private" and not config.create:
+        names = [repr(name) for name, shard in cluster.running_actors(config.ray_namespace) if not shard]
+        raise ConfigError(
+            f"there is no buffer {config.name!r} in the Ray namespace {config.ray_namespace!r}: "
+            + (f"the buffers there are {', '.join(names)}" if names else "there are no buffers there")
+        )
+    if factory.sharing == "process" and config.shards > 1:
+        raise ConfigError(
+            f"{config.storage_type} storage belongs to one process and cannot have shards={config.shards}: "
+            "use queue, SQLite or a database server"
+        )
+    inherited: dict[str, Any] = dict.fromkeys(STORED)
+    address = address_of(config)._replace(storage_type=config.storage_type)
+    return Plan(dataclasses.replace(config, hooks=(), **inherited), factory, address, os.getcwd(), 0)
+
+
+def _join_other_shards(first: Connection, config: StorageConfig) -> list[Connection]:
+    connections, shards = [first], first.welcome.shards
+    # From the first shard, so that openers who race cannot give the others different settings.
+    settings = shares.whole_of(msgspec.structs.asdict(first.settings), shards)
+    join = Join(dataclasses.replace(config, **settings), None)
+    try:
+        for shard in range(1, shards):
+            actor = cluster.find_actor(config.name, shard, config.ray_namespace)
+            if actor is None:
+                raise BackendError(
+                    f"the Ray actor of {shares.stored_name(config.name, shard, shards)!r} is gone: call "
+                    f"rollstore.shutdown(name={config.name!r}) and open it again"
+                )
+            connections.append(Connection(_transport(actor, config), join))
+    except BaseException:
+        for connection in connections:
+            connection.close()
+        raise
+    return connections

@@ -1,0 +1,147 @@
+"""Records as columns with their metadata: the form in which the core passes them around."""
+
+from collections.abc import Container, Sequence
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from rollstore._records.columns import OBJECT, Column, Columns, join_columns
+from rollstore._records.values import MISSING, Path, copy_of
+
+
+class Metadata(msgspec.Struct, eq=False, gc=False):
+    """An array has a value for each record. A number holds for all, and None means that none has one."""
+
+    ids: np.ndarray | None = None
+    priorities: np.ndarray | float | None = None
+    versions: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    group_sizes: np.ndarray | None = None
+    # On the way in, a step names its episode by the writer's key.
+    episode_keys: np.ndarray | None = None
+    episode_breaks: np.ndarray | None = None
+    # On the way out, by the episode's id. The origin tells apart the ids of different buffers.
+    episodes: np.ndarray | None = None
+    origins: np.ndarray | int | None = None
+    # A serial for each step, and that of the step before it or -1. They reveal steps that were left out.
+    steps: np.ndarray | None = None
+    previous_steps: np.ndarray | None = None
+    uses: np.ndarray | int | None = None
+    probabilities: np.ndarray | float | None = None
+    weights: np.ndarray | float | None = None
+    sources: np.ndarray | int | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
+
+
+MetadataName = Literal[
+    "ids", "priorities", "versions", "groups", "group_sizes", "episode_keys", "episode_breaks", "episodes",
+    "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources",
+]  # fmt: skip
+
+# What stands for a record that has no value. Its type gives the dtype.
+_ABSENT: dict[str, Any] = {
+    **dict.fromkeys(["ids", "versions", "episodes", "steps", "previous_steps"], -1),
+    **dict.fromkeys(["group_sizes", "episode_breaks", "origins", "uses", "sources"], 0),
+    **dict.fromkeys(["groups", "episode_keys"]),
+    "priorities": np.nan,
+    "probabilities": np.nan,
+    "weights": 1.0,
+}
+
+
+class ColumnSet(msgspec.Struct, eq=False, gc=False):
+    """Users see one through a `Batch`."""
+
+    columns: Columns
+    length: int
+    meta: Metadata = msgspec.field(default_factory=Metadata)
+    offsets: np.ndarray | None = None  # where each unit starts, unless all are single records
+    ragged: frozenset[Path] = frozenset()  # fields declared with "*", which are never stacked
+
+    def __len__(self) -> int:
+        return self.length
+
+    @classmethod
+    def join(cls, parts: Sequence["ColumnSet"]) -> "ColumnSet":
+        filled = [part for part in parts if part.length]
+        lengths = [part.length for part in filled]
+        joined = cls(join_columns([part.columns for part in filled], lengths), sum(lengths))
+        names: set[Any] = {name for part in filled for name in part.meta.given()}
+        for name in names:
+            setattr(joined.meta, name, np.concatenate([part.metadata(name) for part in filled]))
+        if any(part.offsets is not None for part in filled):
+            unit_sizes = (np.diff(part.unit_offsets()) for part in filled)
+            joined.offsets = np.cumsum(np.concatenate([[0], *unit_sizes]))
+        joined.ragged = frozenset().union(*(part.ragged for part in parts))
+        return joined
+
+    @classmethod
+    def in_order(cls, parts: list["ColumnSet"], indices: list[np.ndarray]) -> "ColumnSet":
+        """Join parts, where `indices` gives the index in the result of each of their records."""
+        joined = parts[0] if len(parts) == 1 else cls.join(parts)
+        order = np.concatenate(indices)
+        return joined if (order[1:] > order[:-1]).all() else joined.take(np.argsort(order))
+
+    def metadata(self, name: MetadataName) -> np.ndarray:
+        """One kind of metadata, with a value for each record."""
+        values, absent = getattr(self.meta, name), _ABSENT[name]
+        if isinstance(values, np.ndarray):
+            return values
+        return np.full(self.length, absent if values is None else values, np.array(absent).dtype)
+
+    def unit_offsets(self) -> np.ndarray:
+        return np.arange(self.length + 1) if self.offsets is None else self.offsets
+
+    def with_columns(self, columns: Columns) -> "ColumnSet":
+        return ColumnSet(columns, self.length, msgspec.structs.replace(self.meta), self.offsets, self.ragged)
+
+    def only(self, fields: Container[str] | None) -> "ColumnSet":
+        """With just these top-level fields. None keeps all."""
+        if fields is None:
+            return self
+        return self.with_columns({path: column for path, column in self.columns.items() if path[0] in fields})
+
+    def copy(self) -> "ColumnSet":
+        columns = {path: column.copy() for path, column in self.columns.items()}
+        meta = Metadata(*map(copy_of, msgspec.structs.astuple(self.meta)))
+        return ColumnSet(columns, self.length, meta, self.offsets, self.ragged)
+
+    def take(self, indices: np.ndarray | slice) -> "ColumnSet":
+        """Some records with their metadata, and without the fields that none of them has."""
+        columns = {}
+        for path, column in self.columns.items():
+            part = Column(column.kind, column.values[indices])
+            if column.kind != OBJECT or any(item is not MISSING for item in part.values):
+                columns[path] = part
+        length = len(range(self.length)[indices] if isinstance(indices, slice) else indices)
+        meta = [v[indices] if type(v) is np.ndarray else v for v in msgspec.structs.astuple(self.meta)]
+        return ColumnSet(columns, length, Metadata(*meta), None, self.ragged)
+
+    def path_of(self, name: str) -> Path | None:
+        """The field that a name means. Dots may lead into nested mappings, or be part of a key."""
+        prefixes = {path[:end] for path in self.columns for end in range(1, len(path) + 1)}
+        return min((path for path in prefixes if ".".join(path) == name), key=len, default=None)
+
+    def below(self, path: Path) -> Columns:
+        return {other: column for other, column in self.columns.items() if other[: len(path)] == path}
+
+    def present(self, name: str) -> np.ndarray:
+        """A mask of the records that have the field."""
+        mask = np.zeros(self.length, bool)
+        for column in self.below(self.path_of(name) or (name,)).values():
+            mask |= column.present()
+        return mask
+
+    def lacking(self, name: str) -> np.ndarray:
+        """A mask of the records in which the field is missing or None."""
+        mask, column = ~self.present(name), self.columns.get(self.path_of(name) or ())
+        if column is not None and column.kind == OBJECT:
+            mask |= np.array([item is None for item in column.values], bool)
+        return mask
+
+
+def no_records() -> ColumnSet:
+    return ColumnSet({}, 0)

@@ -1,0 +1,33 @@
+"""What one lease or sample asks for."""
+
+import msgspec
+
+from rollstore._selection.pickers import EvenOdds
+from rollstore._selection.picking import Picker
+from rollstore._selection.units import Unit
+
+
+class Read(msgspec.Struct, frozen=True):
+    """Already checked. The defaults are those of `sample`."""
+
+    n: int
+    picker: Picker = EvenOdds()
+    unit: Unit = Unit()
+    min_version: int | None = None
+    subscription: str | None = None  # given for a lease, and only then
+    partial: bool = False
+    seed: int | None = None  # in place of the handle's random state
+
+    @property
+    def leasing(self) -> bool:
+        return self.subscription is not None
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it may get a unit more than once, so that one unit can be enough."""
+        return self.subscription is None and (self.picker.random or self.picker.sees_all)
+
+    @property
+    def is_plain_sample(self) -> bool:
+        """Whether it asks for nothing but `n`. A field that is added above counts by itself."""
+        return self == Read(self.n)

@@ -1,0 +1,171 @@
+"""How each unit is found and put together. `rollstore.units` has the plain data that users give."""
+
+from collections.abc import Callable, Container
+from typing import ClassVar
+
+import msgspec
+import numpy as np
+
+from rollstore._base.errors import RecordError
+from rollstore._format.entries import UnitName
+from rollstore._format.state.records import Records
+from rollstore._format.state.selections import SELECTIONS, Filter, Mask, Selection
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
+from rollstore._records.flags import END_FLAGS, flag, may_mark_an_end, unread_flags
+from rollstore._records.values import MISSING
+from rollstore._selection.sampling import WindowSelection
+
+Gather = Callable[[np.ndarray, Container[str] | None], ColumnSet]
+"""Gives the payloads of some rows: all top-level fields, or just the named ones."""
+
+# Under these names, NStep would bootstrap past a terminal step, or keep the first step's next observation.
+_ALIASES = {
+    "terminated": (
+        "done",
+        "dones",
+        "terminal",
+        "terminals",
+        "is_terminal",
+        "terminateds",
+        "termination",
+        "terminations",
+    ),
+    "next_obs": ("next_state", "next_observation", "new_obs"),
+}
+
+
+class Unit(msgspec.Struct, frozen=True):
+    """Single records. The subclasses make larger units of them."""
+
+    noun: ClassVar[str] = "records"
+    leased_as: ClassVar[UnitName | None] = "records"  # None where units overlap
+
+    def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
+        """`usable` passes the records that a unit may show, besides those that it uses up."""
+        assert self.leased_as is not None
+        return SELECTIONS[self.leased_as](records, filter)
+
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
+        return gather(rows, None)
+
+
+class WholeGroups(Unit, frozen=True):
+    noun: ClassVar[str] = "groups"
+    leased_as: ClassVar[UnitName | None] = "groups"
+
+
+class WholeEpisodes(Unit, frozen=True):
+    noun: ClassVar[str] = "episodes"
+    leased_as: ClassVar[UnitName | None] = "episodes"
+
+
+class _Named(Container[str]):
+    """The fields whose names pass a test."""
+
+    def __init__(self, test: Callable[[str], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, name: object) -> bool:
+        return self._test(str(name))
+
+
+def _is_of_the_last_step(name: str) -> bool:
+    return name in END_FLAGS or name == "next" or name.startswith("next_")
+
+
+_OF_THE_LAST_STEP = _Named(_is_of_the_last_step)
+_OF_EVERY_STEP = _Named(lambda name: name == "reward" or may_mark_an_end(name))
+
+
+def _refuse_crossing(
+    steps: ColumnSet, by_window: Callable[[np.ndarray], np.ndarray], goes_on: np.ndarray
+) -> None:
+    """Episodes end only at the proper flags. A window must not run past a flag of another name in silence.
+
+    `by_window` folds a mask of the steps to [length, n]. `goes_on` says which steps have one after them.
+    """
+    for path, (marked, marks_first) in unread_flags(steps).items():
+        folded = by_window(marked)
+        if (goes_on & (folded[1:] if marks_first else folded[:-1])).any():
+            raise RecordError(
+                f"a window would run past the end of an episode that the field {'.'.join(path)!r} marks. "
+                "Episodes end only at 'terminated' or 'truncated', each a single flag on the last step: "
+                "rename the field to one of those, or write both beside it"
+            )
+
+
+class NStepReturns(Unit, frozen=True):
+    n: int
+    gamma: float
+    noun: ClassVar[str] = "complete n-step windows"
+    leased_as: ClassVar[UnitName | None] = None
+
+    def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
+        return WindowSelection(records, filter, self.n, may_shorten=True, usable=usable)
+
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
+        steps = records.episodes.windows(rows, self.n)
+        taken = np.ones(steps.shape, bool)
+        taken[1:] = steps[1:] != steps[:-1]
+        first, last = gather(rows, None), gather(steps[-1], _OF_THE_LAST_STEP)
+        every = gather(steps.reshape(-1), _OF_EVERY_STEP)
+        names = {path[0] for path in first.columns}
+        for wanted, aliases in _ALIASES.items():
+            if (
+                (wanted,) not in last.columns
+                and (found := sorted(names.intersection(aliases)))
+                and not last.below((wanted,))
+            ):
+                raise RecordError(
+                    f"NStep reads the field {wanted!r}, which these steps call {found[0]!r}: rename it"
+                )
+        _refuse_crossing(every, lambda mask: mask.reshape(steps.shape), taken[1:])
+        if ("terminated",) not in last.columns and last.below(("terminated",)):
+            raise RecordError(
+                "NStep needs 'terminated' as a single flag: rename the mapping, and write the flag"
+            )
+        rewards = _rewards(every)
+        dtype = rewards.dtype if rewards.dtype.kind == "f" else np.dtype(float)
+        rewards = rewards.reshape(*steps.shape, *rewards.shape[1:]).astype(float)
+        rewards[~taken] = 0
+        total = np.einsum("k,k...->...", self.gamma ** np.arange(self.n), rewards)
+        discount = np.where(flag(last, "terminated"), 0, self.gamma ** taken.sum(axis=0))
+        columns = {path: c for path, c in first.columns.items() if not _is_of_the_last_step(path[0])}
+        computed = {("reward",): dense(total.astype(dtype)), ("discount",): dense(discount.astype(dtype))}
+        return first.with_columns(columns | last.columns | computed)
+
+
+def _rewards(steps: ColumnSet) -> np.ndarray:
+    column = steps.columns.get(("reward",))
+    rewards = None if column is None else stacked(column.items()) if column.kind == OBJECT else column.values
+    if rewards is None or rewards.dtype.kind in "SUMm":
+        raise RecordError("NStep needs a numeric 'reward' of one shape in every step")
+    return rewards
+
+
+class Windows(Unit, frozen=True):
+    length: int
+    noun: ClassVar[str] = "slices"
+    leased_as: ClassVar[UnitName | None] = None
+
+    def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
+        return WindowSelection(records, filter, self.length, may_shorten=False, usable=usable)
+
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
+        steps = gather(records.episodes.windows(rows, self.length).T.reshape(-1), None)
+        _refuse_crossing(steps, lambda mask: mask.reshape(-1, self.length).T, np.array(True))
+        return ColumnSet({path: self._fold(column) for path, column in steps.columns.items()}, len(rows))
+
+    def _fold(self, column: Column) -> Column:
+        shape = (len(column.values) // self.length, self.length)
+        if column.kind != OBJECT:
+            return Column(ARRAY, column.values.reshape(*shape, *column.values.shape[1:]))
+        folded = []
+        for items in column.values.reshape(shape).tolist():
+            array = stacked(items)
+            plain = [None if item is MISSING else item for item in items]
+            folded.append(
+                MISSING if all(item is MISSING for item in items) else plain if array is None else array
+            )
+        return column_of(folded)

@@ -16,6 +16,8 @@ from rollstore._records.columns import (
     Columns,
     columns_of_mapping,
     columns_of_records,
+    holds_columns,
+    listed_records,
     records_of,
     stacked,
 )
@@ -36,8 +38,8 @@ class Batch:
     __slots__ = ("_set",)
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
-        """Wrap arrays, sequences or nested mappings of them, all of one length. Arrays are not copied."""
-        if type(columns) is not dict and not isinstance(columns, Mapping):
+        """Wrap arrays, sequences or nested mappings of one length, or a TensorDict. Arrays are not copied."""
+        if type(columns) is not dict and not holds_columns(columns):
             raise RecordError("Batch takes a mapping of columns; for records use Batch.from_records")
         found = columns_of_mapping(columns, _ANY_SIZE)
         self._set = ColumnSet(found, _common_length(found))
@@ -45,7 +47,7 @@ class Batch:
     @classmethod
     def from_records(cls, records: Iterable[Any]) -> "Batch":
         """Build a batch from mappings or dataclasses, which may differ in their fields."""
-        listed = list(records)
+        listed = listed_records(records, "from_records takes a sequence of records")
         return batch_of(ColumnSet(columns_of_records(listed, _ANY_SIZE), len(listed)), cls)
 
     def __len__(self) -> int:
@@ -186,6 +188,11 @@ class Batch:
     def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
         """The fields as tensors where they are numeric, and as lists by record where they do not stack."""
         return convert.to_torch({name: self.get(name) for name in self.keys()}, device, float_dtype)
+
+    def to_tensordict(self, device: Any = None, float_dtype: Any = None) -> Any:
+        """The fields as a `TensorDict` with one row for each record, and jagged tensors for ragged arrays."""
+        columns = {name: self.get(name) for name in self.keys()}
+        return convert.to_tensordict(columns, len(self), device, float_dtype)
 
     def to_arrow(self) -> Any:
         """The fields as a `pyarrow.Table`, with nulls for gaps."""

@@ -1,4 +1,4 @@
-"""Columns as PyTorch tensors and as Arrow tables."""
+"""Columns as PyTorch tensors, as TensorDicts and as Arrow tables."""
 
 from typing import Any
 
@@ -27,6 +27,27 @@ def to_torch(columns: dict[str, Any], device: Any, float_dtype: Any) -> dict[str
         return tensor.to(device=device, dtype=float_dtype if tensor.is_floating_point() else None)
 
     return {name: convert(column) for name, column in columns.items()}
+
+
+def to_tensordict(columns: dict[str, Any], length: int, device: Any, float_dtype: Any) -> Any:
+    library, torch = require("tensordict", "Batch.to_tensordict"), require("torch", "Batch.to_tensordict")
+
+    def is_jagged(rows: Any) -> bool:
+        tensors = all(isinstance(row, torch.Tensor) and row.ndim for row in rows)
+        return tensors and len({(row.dtype, row.shape[1:]) for row in rows}) == 1
+
+    def convert(column: Any) -> Any:
+        if isinstance(column, dict):
+            return library.TensorDict({key: convert(part) for key, part in column.items()}, [length], device)
+        if isinstance(column, torch.Tensor):
+            return column
+        if not length:
+            return torch.empty(0)
+        if is_jagged(column):
+            return torch.nested.nested_tensor(column, layout=torch.jagged)
+        return library.NonTensorStack(*(library.NonTensorData(row, batch_size=[]) for row in column))
+
+    return convert(to_torch(columns, device, float_dtype))
 
 
 def to_arrow(columns: dict[str, Any]) -> Any:

@@ -8,9 +8,12 @@ import numpy as np
 
 from rollstore._base.errors import RecordError
 from rollstore._batches.batch import Batch, columns_of
+from rollstore._records import foreign
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import bad_field, columns_of_records
-from rollstore._records.values import Limits, as_array, as_mapping
+from rollstore._records.columns import bad_field, columns_of_mapping, columns_of_records, listed_records
+from rollstore._records.values import Limits, Unsupported, as_array, as_mapping, plain_value
+
+_PLAIN_ITEMS = frozenset({int, float, str, type(None), np.int64, np.float32, np.float64})
 
 
 class WriteOptions(msgspec.Struct, gc=False):
@@ -60,14 +63,18 @@ def _episode_keys(read: ColumnSet) -> np.ndarray:
 def to_columns(data: Any, limits: Limits) -> ColumnSet:
     if isinstance(data, Batch):
         return ready_to_write(columns_of(data))
-    if as_mapping(data) is not None:
+    if type(data) is dict:
         records = [data]
-    elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        records = list(data)
+    elif type(data) is list:
+        records = data
+    elif foreign.is_tensordict(data):
+        if data.batch_dims:
+            return ColumnSet(columns_of_mapping(data, limits), len(data))
+        records = [data]
+    elif as_mapping(data) is not None:
+        records = [data]
     else:
-        raise RecordError(
-            f"write takes a record, a sequence of records or a Batch, got {type(data).__name__}"
-        )
+        records = listed_records(data, "write takes a record, a sequence of records or a Batch")
     return ColumnSet(columns_of_records(records, limits), len(records))
 
 
@@ -91,12 +98,32 @@ def attach_metadata(batch: ColumnSet, options: WriteOptions) -> None:
         meta.episode_keys = keys
 
 
-def _one_or_each(name: str, value: Any, count: int, dtype: Any = None) -> np.ndarray:
-    tensor = as_array(value)
+def _array_of(name: str, value: Any, dtype: Any) -> np.ndarray:
+    """A new array from one value, a sequence or any library's array."""
+    is_plain = type(value) in _PLAIN_ITEMS or (type(value) is np.ndarray and not value.dtype.hasobject)
     try:
-        array = np.array(value if tensor is None else tensor, dtype)
-    except (TypeError, ValueError, OverflowError):
+        return np.array(value if is_plain else _for_numpy(value), dtype)
+    except Unsupported as error:
+        raise RecordError(f"{name}: {error}. Nothing was changed.") from None
+    except (TypeError, ValueError, OverflowError, RecursionError):
         raise RecordError(f"{name} cannot be {value!r}. Nothing was changed.") from None
+
+
+def _for_numpy(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value if set(map(type, value)) <= _PLAIN_ITEMS else [_for_numpy(item) for item in value]
+    if foreign.is_wrapped(value):
+        return _for_numpy(value.tolist())
+    array = as_array(value)
+    if array is None:
+        return plain_value(value)
+    if array.dtype == object:
+        return _for_numpy(array.tolist()) if array.ndim else plain_value(array.item())
+    return array if array.ndim else array[()]
+
+
+def _one_or_each(name: str, value: Any, count: int, dtype: Any = None) -> np.ndarray:
+    array = _array_of(name, value, dtype)
     if array.ndim == 0:
         return np.full(count, array, array.dtype)
     if array.shape not in ((count,), (count, 1)):
@@ -138,6 +165,8 @@ def plain_key(name: str, key: Any) -> int | str:
         return int(key)
     if isinstance(key, str) and key.encode(errors="replace").decode() == key:
         return str.__str__(key)
+    if (value := plain_value(key)) is not key:
+        return plain_key(name, value)
     raise RecordError(f"{name} must be a str or a 64-bit int, got {key!r}. Nothing was written.")
 
 
@@ -151,8 +180,8 @@ def _keys(name: str, value: Any, count: int) -> np.ndarray:
 def record_ids(ids: Any) -> np.ndarray:
     if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:
         return ids
-    tensor = as_array(ids)
-    array = np.asarray(list(ids) if isinstance(ids, Iterable) else ids) if tensor is None else tensor
+    is_array = hasattr(ids, "__array__") or hasattr(ids, "__dlpack__")
+    array = _array_of("ids", list(ids) if isinstance(ids, Iterable) and not is_array else ids, None)
     if array.size and array.dtype.kind not in "iu":
         raise RecordError(f"ids must be whole numbers, got dtype {array.dtype}. Nothing was changed.")
     return array.astype(np.int64).reshape(-1)

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from rollstore._base.errors import RecordError
+from rollstore._records import foreign
 from rollstore._records.dtypes import common_dtype, is_numeric
 from rollstore._records.values import (
     MISSING,
@@ -16,7 +17,9 @@ from rollstore._records.values import (
     Unsupported,
     all_stored_as_they_are,
     as_array,
+    as_columns,
     as_mapping,
+    as_rows,
     check_depth,
     copy_of,
     normalise,
@@ -121,7 +124,17 @@ def records_of(columns: Columns, length: int) -> list[dict[str, Any]]:
 
 def bad_field(index: int | None, path: Path, reason: object) -> RecordError:
     places = [f"record {index}"] * (index is not None) + [f"field {'.'.join(path)!r}"] * bool(path)
-    return RecordError(f"{', '.join(places)}: {reason}. Nothing was written.")
+    return RecordError(f"{', '.join(places)}{': ' * bool(places)}{reason}. Nothing was written.")
+
+
+def listed_records(records: Any, expected: str) -> list[Any]:
+    rows = None
+    if not isinstance(records, str | bytes) and getattr(records, "ndim", None) != 0:
+        with contextlib.suppress(TypeError, RuntimeError):
+            rows = iter(records)
+    if rows is None:
+        raise RecordError(f"{expected}, got {type(records).__name__}")
+    return list(rows)
 
 
 def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
@@ -205,7 +218,16 @@ def _field_name(key: Any) -> str:
 
 
 def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path = ()) -> Columns:
-    """Columns from arrays, sequences and nested mappings of these. Arrays are not copied."""
+    """Columns from arrays, sequences, TensorDicts and nested mappings of these. Arrays are not copied."""
+    if type(mapping) is not dict:
+        try:
+            if (rows := as_rows(mapping)) is not None:
+                return (
+                    _columns_of_sequence(rows, prefix, limits) if prefix else columns_of_records(rows, limits)
+                )
+            mapping = as_columns(mapping)
+        except Unsupported as error:
+            raise bad_field(None, prefix, error) from None
     columns = {}
     for key, value in mapping.items():
         if type(value) is np.ndarray and value.ndim and type(key) is str and value.dtype.kind in "biufc":
@@ -213,7 +235,7 @@ def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path 
             continue
         try:
             path = (*prefix, _field_name(key))
-            if isinstance(value, Mapping):
+            if holds_columns(value):
                 check_depth(limits.depth - len(path))
                 columns |= columns_of_mapping(value, limits, path)
             else:
@@ -223,13 +245,23 @@ def columns_of_mapping(mapping: Mapping[str, Any], limits: Limits, prefix: Path 
     return columns
 
 
+def holds_columns(value: Any) -> bool:
+    """Unlike a tensorclass, a plain dataclass is always one record."""
+    return not foreign.is_wrapped(value) if isinstance(value, Mapping) else foreign.is_tensordict(value)
+
+
 def _columns_of_sequence(value: Any, path: Path, limits: Limits) -> Columns:
+    if foreign.is_jagged(value):
+        value = as_rows(value)
+    elif foreign.is_wrapped(value):
+        value = value.tolist()
     array = as_array(value)
     if array is not None and array.dtype != object and array.ndim > (array.dtype.kind in "SU"):  # text is str
         return {path: dense(normalise(array, 0))}
     if not (isinstance(value, list | tuple | range) or (array is not None and array.ndim)):
         raise Unsupported(f"a column needs one value for each record, got {type(value).__name__}")
-    if not len(value):
+    items = value if array is None else array
+    if not len(items):
         return {path: objects((), 0)}
-    found = columns_of_records([{path[-1]: item} for item in value], limits)
+    found = columns_of_records([{path[-1]: item} for item in items], limits)
     return {path[:-1] + rest: column for rest, column in found.items()}

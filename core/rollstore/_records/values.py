@@ -1,18 +1,21 @@
 """The values that a record may hold: checking, measuring and copying them."""
 
 import dataclasses
-import sys
-from collections.abc import Mapping
-from typing import Annotated, Any
+import enum
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from rollstore._records.dtypes import is_storable, named_dtype
+from rollstore._records import foreign
+from rollstore._records.dtypes import is_storable
 
 Path = tuple[str, ...]
 """The keys that lead to a field through nested mappings."""
 
+_T = TypeVar("_T")
 _Positive = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -43,32 +46,55 @@ _PLAIN = frozenset({float, int, bool, bytes, complex, type(None)})
 _SIZES = {float: 8, int: 8, bool: 1, complex: 16, type(None): 0, _Missing: 0}
 
 
+def _read(how: Callable[[Any], _T], value: Any) -> _T:
+    try:
+        return how(value)
+    except MemoryError:
+        raise
+    except Exception as error:  # each library has errors of its own
+        reason = str(error).strip().rstrip(".") or type(error).__name__
+        raise Unsupported(f"this {type(value).__name__} cannot be stored: {reason}") from error
+
+
 def as_mapping(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, Mapping):
+        if foreign.is_tensordict(value):
+            return _read(foreign.fields_of, value)
+        return None if foreign.is_wrapped(value) else value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and not foreign.is_wrapped(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None
 
 
+def as_columns(value: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A TensorDict or a tensorclass as a plain mapping of its columns. Other mappings stay."""
+    return _read(foreign.fields_of, value) if foreign.is_tensordict(value) else value
+
+
+def as_rows(value: Any) -> list[Any] | None:
+    """The parts of a container whose rows may differ in shape; None for anything else."""
+    if foreign.is_jagged(value) or foreign.is_lazy_stack(value):
+        return _read(lambda rows: list(rows.unbind(0)), value)
+    return None
+
+
 def as_array(value: Any) -> np.ndarray | None:
-    """An array or tensor as a plain array, without a copy where possible; None for anything else."""
-    if isinstance(value, np.ndarray):
-        if type(value) is not np.ndarray and hasattr(value, "mask"):
-            raise Unsupported("a masked array would lose its mask: store the mask as a field")
-        return np.asarray(value)
-    torch = sys.modules.get("torch")  # without the import there are no tensors
-    if torch is None or not isinstance(value, torch.Tensor):
-        return None
-    try:
-        tensor = value.detach().cpu()
-        name = str(tensor.dtype).removeprefix("torch.")
-        if name == "bfloat16" or name.startswith("float8"):
-            bits = tensor.view(torch.int16 if name == "bfloat16" else torch.int8)
-            return np.asarray(bits.numpy()).view(named_dtype(name))
-        return np.asarray(tensor.numpy(force=True))
-    except (TypeError, RuntimeError, NotImplementedError) as error:
-        raise Unsupported(f"this tensor has no NumPy form: {error}") from error
+    """Any library's array as a plain one, without a copy where possible; None for anything else."""
+    array = value if isinstance(value, np.ndarray) else _read(foreign.array_of, value)
+    if array is None or type(array) is np.ndarray:
+        return array
+    if hasattr(array, "mask"):
+        raise Unsupported("a masked array would lose its mask: store the mask as a field")
+    return np.asarray(array)
+
+
+def plain_value(value: Any) -> Any:
+    """An enum's value or a UUID's text. Anything else, and an enum that is a number or a str, stays."""
+    if isinstance(value, enum.Enum) and not isinstance(value, int | float | str | bytes):
+        return plain_value(value.value)
+    return str(value) if isinstance(value, uuid.UUID) else value
 
 
 def normalise(value: Any, depth: int) -> Any:
@@ -87,7 +113,14 @@ def normalise(value: Any, depth: int) -> Any:
         return [item if type(item) in _PLAIN else normalise(item, depth - 1) for item in value]
     if (mapping := as_mapping(value)) is not None:
         check_depth(depth)
-        return {_key(key): normalise(item, depth - 1) for key, item in mapping.items()}
+        stored = {_key(key): normalise(item, depth - 1) for key, item in mapping.items()}
+        if len(stored) < len(mapping):
+            raise Unsupported("two keys of a nested mapping have the same value")
+        return stored
+    if foreign.is_jagged(value):
+        return normalise(as_rows(value), depth)
+    if foreign.is_wrapped(value):
+        return normalise(value.tolist(), depth)
     if (array := as_array(value)) is not None:
         return normalise(array, depth)
     if isinstance(value, str):
@@ -97,6 +130,8 @@ def normalise(value: Any, depth: int) -> Any:
     for plain in (int, float):
         if isinstance(value, plain):
             return plain(value)
+    if isinstance(value, enum.Enum | uuid.UUID):
+        return normalise(plain_value(value), depth)
     raise Unsupported(f"values of type {kind.__name__} cannot be stored")
 
 
@@ -128,7 +163,9 @@ def _checked_text(text: str) -> str:
 
 
 def _key(key: Any) -> Any:
-    plain = key.item() if isinstance(key, np.generic) else key
+    if type(key) is str and key.isascii():
+        return key
+    plain = key.item() if isinstance(key, np.generic) else plain_value(key)
     if isinstance(plain, str) or (isinstance(plain, int) and -(2**63) <= plain < 2**63):
         return normalise(plain, 0)
     raise Unsupported(f"keys of nested mappings must be str or int, got {key!r}")

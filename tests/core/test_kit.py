@@ -12,8 +12,13 @@ import pytest
 
 import rollstore
 from rollstore import Chunk
+from rollstore._api import mix
+from rollstore._api.continuity import Continuity
+from rollstore._api.lease import AsyncLease
 from rollstore._engine import reading, stage
+from rollstore._extensions.hooks import Hooks
 from rollstore._format.rules import deliveries, handles, room, writes
+from rollstore._records import fields
 from rollstore._selection import pickers
 from rollstore._tables import table, trees
 from rollstore.testing import check
@@ -106,33 +111,40 @@ def test_the_engine_matches_the_model_with_tiny_tables_and_deep_trees(monkeypatc
         assert report.passed, report
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "fault"),
-    [
-        (pickers.NewestFirst, "pick", lambda self, source, n: pickers.OldestFirst().pick(source, n)),
-        (pickers.ByMass, "mass", lambda self, priorities: priorities + self.eps),
-        (deliveries, "_fail", lambda state, subscription, rows: rows),
-        (room, "_evict", lambda state, rows, writer: None),
-        (writes, "admit_parked", lambda state: None),
-        (handles, "_let_go", lambda *arguments: None),
-        (reading, "random_ranks", lambda rng, n, count: np.full(n, -1)),
-        (stage._Stage, "add_record", lambda self, record, index: True),
-    ],
-    ids=[
-        "lifo",
-        "alpha",
-        "failures",
-        "eviction",
-        "waiting writes",
-        "dead handles",
-        "plain sample",
-        "staged write",
-    ],
-)
-def test_the_model_notices_a_fault_in_the_engine(monkeypatch, tmp_path, owner, name, fault):
-    monkeypatch.setattr(owner, name, fault)
-    target = "queue://" if owner in (reading, stage._Stage) else f"sqlite:///{tmp_path}/a.db"
-    reports = (check(target, seed=seed, only=[m]) for seed in range(9) for m in MODELS)
+async def requeue_at_once(lease, delay=0, real=AsyncLease.requeue, **keywords):
+    await real(lease, 0, **keywords)
+
+
+def counts_afresh(shares, n, real=mix._Shares.counts):
+    return real(mix._Shares(shares._shares), n)
+
+
+# What to replace, and with what.
+FAULTS = {
+    "lifo": (pickers.NewestFirst, "pick", lambda self, source, n: pickers.OldestFirst().pick(source, n)),
+    "alpha": (pickers.ByMass, "mass", lambda self, priorities: priorities + self.eps),
+    "failures": (deliveries, "_fail", lambda state, subscription, rows: rows),
+    "eviction": (room, "_evict", lambda state, rows, writer: None),
+    "waiting writes": (writes, "admit_parked", lambda state: None),
+    "dead handles": (handles, "_let_go", lambda *arguments: None),
+    "plain sample": (reading, "random_ranks", lambda rng, n, count: np.full(n, -1)),
+    "staged write": (stage._Stage, "add_record", lambda self, record, index: True),
+    "mix forgets remainders": (mix._Shares, "counts", counts_afresh),
+    "mix drops priorities": (mix._Mix, "update_priorities", lambda self, ids, priorities: None),
+    "hook is not asked": (Hooks, "before_write", lambda self, records: records),
+    "gap in an episode": (Continuity, "find_breaks", lambda self, batch: lambda: None),
+    "unobserved read": (Hooks, "after_read", lambda self, batch: None),
+    "unobserved eviction": (Hooks, "after_evict", lambda self, ids: None),
+    "declared field": (fields.Field, "cast", lambda self, array, shape, most_bytes: array),
+    "async delay": (AsyncLease, "requeue", requeue_at_once),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_model_notices_a_fault_in_the_engine(monkeypatch, tmp_path, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    target = "queue://" if fault in ("plain sample", "staged write") else f"sqlite:///{tmp_path}/a.db"
+    reports = (check(target, seed=seed, only=[m]) for seed in range(20) for m in MODELS)
     assert any("after these calls" in str(report) for report in reports)
 
 

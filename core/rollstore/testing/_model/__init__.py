@@ -1,4 +1,5 @@
 """A slow, obvious buffer, and a state machine that compares a real one with it.
 
-The model (`buffer`, `writes`, `reads`) uses none of the engine's code, so that they do not share mistakes.
+The model (`buffer`, `intake`, `writes`, `reads`) uses none of the engine's code, so that they do not share
+mistakes.
 """

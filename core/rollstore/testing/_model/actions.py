@@ -5,8 +5,8 @@ from random import Random
 from typing import Any
 
 from rollstore._batches.batch import Batch
-from rollstore.testing._expecting import PATIENCE, expect_equal
-from rollstore.testing._model import choices, reads, writes
+from rollstore.testing._expecting import PATIENCE, expect, expect_equal
+from rollstore.testing._model import choices, intake, reads, writes
 from rollstore.testing._model.buffer import Waiting, Write
 from rollstore.testing._model.comparing import Outcome, both_succeed, expect_batch, first_ids
 from rollstore.testing._model.example import Example, Pair
@@ -22,7 +22,8 @@ class _Shown(list[dict[str, Any]]):
     def __repr__(self) -> str:
         def show(step: dict[str, Any]) -> str:
             flags = [name for name in ("terminated", "truncated") if step[name]]
-            return " ".join([f"{writes.size_of(step)} B", *flags, *["no label"] * ("label" not in step)])
+            values = [f"{name}={step[name]}" for name in ("reward", "label") if name in step]
+            return " ".join([f"{intake.size_of(step)} B", *flags, *values])
 
         return f"<{', '.join(map(show, self))}>"
 
@@ -33,8 +34,19 @@ def _keywords(chosen: Write) -> dict[str, Any]:
     return {name: v[0] if isinstance(v, list) and len(set(v)) == 1 else v for name, v in given.items()}
 
 
-def write(example: Example, pair: Pair, rng: Random) -> None:
+def _some_write(example: Example, pair: Pair, rng: Random) -> Write:
+    """Without what has no defined meaning once a hook drops records."""
     chosen = choices.write(rng, example.focus, example.flat)
+    if pair.hook and set(chosen.episode) != {None}:
+        chosen = chosen._replace(key=None)  # a repeated key promises the same steps, and these are others
+    if pair.hook and max(map(chosen.group.count, chosen.group)) > (chosen.group_size or 0):
+        chosen = chosen._replace(group_size=None)  # the groups under one key would end up with several sizes
+    return chosen
+
+
+def write(example: Example, pair: Pair, rng: Random) -> None:
+    chosen = _some_write(example, pair, rng)
+    evicted, alone = len(example.model.evicted), not example.model.waiting
     expected = Outcome(lambda: writes.write(example.model, pair.client, chosen))
     # With a timeout a write is parked and withdrawn; without one it may take the quickest path.
     timeout = 0.001 if rng.random() < 0.1 else 0 if example.scratch.has_handles or expected.error else None
@@ -44,6 +56,15 @@ def write(example: Example, pair: Pair, rng: Random) -> None:
     real = Outcome(lambda: pair.buffer.write(data, **_keywords(chosen), timeout=timeout))
     if both_succeed(real, expected):
         expect_equal("the ids", real.value.tolist(), expected.value)
+        if pair.hook and chosen.key is None:
+            pair.expect_observed("after_write", expected.value)
+            # It may also hear of what its earlier calls evicted.
+            seen, due = set(pair.hook.seen["after_evict"]), set(example.model.evicted[evicted:] * alone)
+            expect(
+                due <= seen <= set(example.model.evicted), f"after_evict saw {seen}, but {due} were evicted"
+            )
+        if pair.hook:
+            pair.hook.seen.clear()
         if rng.random() < 0.4:  # with no look in between, a buffer may join small writes
             write(example, pair, rng)
 
@@ -52,7 +73,9 @@ def write_patiently(example: Example, pair: Pair, rng: Random) -> None:
     """Start a write that waits for room, or look after one."""
     pair = rng.choice([*(each for each in example.pairs if each.writes), pair])
     if not pair.writes or rng.random() < 0.3:
-        chosen = choices.write(rng, example.focus, example.flat)
+        chosen = _some_write(example, pair, rng)
+        if pair.hook:  # a later step could overtake these, and the hook would number them in another order
+            chosen = chosen._replace(episode=[None] * len(chosen.data))
         example.note(f"a thread calls {pair.label}.write", _Shown(chosen.data), **_keywords(chosen))
         waiting = Waiting(pair.client, chosen)
         pair.writes[waiting] = start_write(pair.buffer, chosen.data, **_keywords(chosen))
@@ -86,12 +109,11 @@ def use_writer(example: Example, pair: Pair, rng: Random) -> None:
         return  # its writes might wait
     data = choices.write(rng, example.focus, example.flat).data
     example.note(f"with {pair.label}.writer() as writer: writer.write", _Shown(data))
+    model.acquire(pair.client)
     with pair.buffer.writer(max_age=PATIENCE) as writer:
         for record in data:
-            writer.write(record)
-    nothing: list[Any] = [None] * len(data)
-    model.acquire(pair.client)
-    writes.write(model, pair.client, Write(data, None, nothing, nothing, None, nothing, None))
+            plain = Write([record], None, [None], [None], None, [None], None)
+            both_succeed(Outcome(writer.write, record), Outcome(writes.write, model, pair.client, plain))
     model.release(pair.client)
 
 
@@ -105,6 +127,7 @@ def lease(example: Example, pair: Pair, rng: Random) -> None:
     if both_succeed(real, expected):
         holding, units = expected.value
         expect_batch(batch, units)
+        pair.expect_observed("after_read", batch.ids.tolist())
         example.records_read += len(batch)
         example.calls[-1] += f"  # {batch.ids.tolist()}"
         if holding and method == "take":
@@ -120,6 +143,7 @@ def sample(example: Example, pair: Pair, rng: Random) -> None:
     expected = Outcome(lambda: reads.sample(example.model, pair.client, read, drawn))
     if both_succeed(real, expected):
         expect_batch(real.value, expected.value, all_fields=not isinstance(read.unit, Slices))
+        pair.expect_observed("after_read", real.value.ids.tolist())
         example.records_read += len(real.value)
 
 
@@ -174,7 +198,8 @@ def reconfigure(example: Example, pair: Pair, rng: Random) -> None:
     example.calls.append(f"{pair.label}.reconfigure(**{changes})")
     real = Outcome(lambda: pair.buffer.reconfigure(**changes))
     example.agree(real, lambda: writes.reconfigure(example.model, changes))
-    if "required_fields" in changes:  # a write is checked against the settings that its handle last saw
+    # A write is checked against the settings that its handle last saw.
+    if changes.keys() & {"fields", "required_fields"}:
         for each in example.pairs:
             example.expect_stats(each)
 
@@ -191,6 +216,7 @@ def scan(example: Example, pair: Pair, rng: Random) -> None:
     expect_equal("the sizes of the batches", list(map(len, batches)), list(map(len, expected)))
     for batch, records in zip(batches, expected, strict=True):
         example.expect_records(batch, records, pair)
+    pair.expect_observed("after_read", [record.id for records in expected for record in records])
 
 
 def shuffle(example: Example, pair: Pair, rng: Random) -> None:

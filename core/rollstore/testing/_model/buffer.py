@@ -14,6 +14,7 @@ DEFAULTS: dict[str, Any] = {
     "evict": "oldest",
     "subscriptions": ["default"],
     "keep_consumed": False,
+    "fields": {},
     "required_fields": [],
     "min_writers": 1,
 }
@@ -35,6 +36,20 @@ class Write(NamedTuple):
 
 
 @dataclass(eq=False)
+class Offer:
+    """One record of a write, after the hook and the casts."""
+
+    data: dict[str, Any]
+    priority: float | None
+    version: int | None
+    group: Key
+    group_size: int | None
+    episode: Key
+    dropped: bool = False
+    lacking: bool = False  # a field that was required when the write started
+
+
+@dataclass(eq=False)
 class Group:
     key: int | str
     size: int
@@ -49,8 +64,12 @@ class Group:
 
 @dataclass(eq=False)
 class Episode:
-    steps: list["Record"] = field(default_factory=list)  # with those that have left
+    steps: list["Record"] = field(default_factory=list)  # with those that have left or were dropped
     finished: bool = False
+
+    @property
+    def id(self) -> int:
+        return next(step.id for step in self.steps if step.id >= 0)
 
 
 @dataclass(eq=False)
@@ -62,6 +81,7 @@ class Client:
     episodes: dict[int | str, Episode] = field(default_factory=dict)
     samples: Counter[int] = field(default_factory=Counter)
     prioritized: bool = False  # whether it has read by that strategy
+    curates: bool = False  # whether it has the kit's hooks
 
     def check_priorities(self, priorities: list[float] | None) -> None:
         if self.prioritized and min(priorities or [0]) < 0:
@@ -113,8 +133,12 @@ class Waiting:
 
     client: Client
     write: Write
-    required_fields: list[str] | None = None  # as they were when it started
+    offers: list[Offer] = field(default_factory=list)
     outcome: list[int] | RollstoreError | None = None
+
+    @property
+    def to_store(self) -> list[Offer]:
+        return [offer for offer in self.offers if not offer.dropped]
 
 
 def by_group(records: Iterable[Record]) -> list[list[Record]]:
@@ -143,6 +167,7 @@ class Model:
         self.totals = dict.fromkeys(
             ["written", "leased", "acknowledged", "failed", "stale", "evicted", "sampled"], 0
         )
+        self.evicted: list[int] = []
         self.ratio_inserts = 0  # since samples_per_insert was set
         self.ratio_samples = 0
 
@@ -166,6 +191,11 @@ class Model:
 
     def remove(self, records: list[Record]) -> None:
         self.records = [record for record in self.records if record not in records]
+
+    def evict(self, records: list[Record]) -> None:
+        self.totals["evicted"] += len(records)
+        self.evicted += [record.id for record in records]
+        self.remove(records)
 
     def clear_consumed(self) -> None:
         if not self.settings["keep_consumed"]:

@@ -22,6 +22,7 @@ _VALUES: dict[str, list[Any]] = {
     "evict": ["lowest_priority"],
     "subscriptions": [["default", "audit"], ["default", "audit"], ["audit"]],
     "keep_consumed": [True],
+    "fields": [{"label": "uint8"}, {"label": "int16", "obs.position": "float16[2]", "obs.tokens": "int8[*]"}],
     "required_fields": [["label"]],
     "max_deliveries": [1, 2],
     "group_timeout": [GROUP_TIMEOUT],
@@ -50,7 +51,7 @@ class Focus(NamedTuple):
     episodes: float
 
 
-QUEUE = Focus("capacity subscriptions keep_consumed max_deliveries required_fields", 0.85, 0.05, 0.05)
+QUEUE = Focus("capacity subscriptions keep_consumed max_deliveries fields required_fields", 0.85, 0.05, 0.05)
 REPLAY = Focus("capacity max_bytes on_full evict min_size samples_per_insert max_uses", 0.2, 0.1, 0.1)
 GROUPS = Focus(
     "capacity max_groups on_full evict group_timeout max_deliveries subscriptions", 0.7, 0.85, 0.05
@@ -87,7 +88,7 @@ def _step(rng: Random, flat: bool) -> dict[str, Any]:
         "terminated": np.bool_(rng.random() < 0.2),
         "truncated": np.bool_(rng.random() < 0.15),
     }
-    return step | ({"label": np.int8(rng.randrange(100))} if rng.random() < 0.9 else {})
+    return step | ({"label": np.int8(rng.randrange(-5, 100))} if rng.random() < 0.9 else {})
 
 
 def write(rng: Random, focus: Focus, flat: bool) -> Write:

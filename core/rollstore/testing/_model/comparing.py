@@ -15,10 +15,10 @@ T = TypeVar("T")
 class Outcome(Generic[T]):
     """The value of a call, or the error with which the buffer refused it."""
 
-    def __init__(self, call: Callable[[], T]) -> None:
+    def __init__(self, call: Callable[..., T], /, *args: Any, **keywords: Any) -> None:
         self.error: RollstoreError | None = None
         try:
-            self.value = call()
+            self.value = call(*args, **keywords)
         except (BackendError, CorruptionError):
             raise
         except RollstoreError as error:
@@ -46,7 +46,7 @@ def expect_batch(batch: Batch, units: list[list[Row]], all_fields: bool = True) 
     expect_equal("the first id of each unit", first_ids(batch), [unit[0]["ids"] for unit in units])
     for name in ("priorities", "versions", "groups", "episodes", "uses"):
         expect_equal(f"batch.{name}", getattr(batch, name).tolist(), [row[name] for row in rows])
-    for name in rows[0].keys() & {"probabilities", "weights"}:
+    for name in rows[0].keys() & {"probabilities", "weights", "sources"}:
         got, expected = getattr(batch, name).tolist(), [row[name] for row in rows]
         close = all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(got, expected, strict=True))
         expect(close, f"batch.{name}: expected {expected}, got {got}")

@@ -17,6 +17,7 @@ from rollstore.testing._model import choices
 from rollstore.testing._model.buffer import Client, Holding, Model, Record, Waiting
 from rollstore.testing._model.comparing import Outcome, both_succeed, expect_batch
 from rollstore.testing._model.handles import Handles
+from rollstore.testing._model.hooks import Curator
 from rollstore.testing._model.reads import row_of
 from rollstore.testing._model.writes import admit
 from rollstore.testing._scratch import Scratch
@@ -29,8 +30,14 @@ class Pair:
     label: str
     buffer: Buffer
     client: Client
+    hook: Curator | None
     leases: dict[Holding, Lease] = field(default_factory=dict)
     writes: dict[Waiting, Steps[np.ndarray]] = field(default_factory=dict)
+
+    def expect_observed(self, hook: str, ids: list[int]) -> None:
+        """Since the action began, or since the last look."""
+        if self.hook:
+            expect_equal(f"the ids that {hook} saw", self.hook.seen.pop(hook, []), ids)
 
     def cancel_writes(self) -> None:
         while self.writes:
@@ -59,8 +66,13 @@ class Example:
         """A new handle must find all that is stored."""
         label, self._opened = f"b{self._opened}", self._opened + 1
         settings |= {"seed": rng.randrange(100), "cache_bytes": rng.choice([0, 200, 1 << 20])}
-        self.note(f"{label} = {'restore' if snapshot else 'open'}", **settings)
-        self.pairs.append(pair := Pair(label, self.handles.open(snapshot, **settings), client))
+        client.curates, is_async = rng.random() < 0.25, rng.random() < 0.25
+        hook = Curator() if client.curates else None
+        settings |= {"hooks": [hook]} if hook else {}
+        self.note(f"{label} = {'restore' if snapshot else 'open'}{'_async' * is_async}", **settings)
+        buffer = self.handles.open(snapshot, **settings)
+        pair = Pair(label, self.handles.as_async(buffer) if is_async else buffer, client, hook)
+        self.pairs.append(pair)
         self.scratch.at_end(pair.cancel_writes)
         self.expect_all_records(pair)
 

@@ -5,14 +5,17 @@ from typing import Any, cast
 
 import numpy as np
 
+from rollstore._api.async_buffer import AsyncBuffer
 from rollstore._api.buffer import Buffer
 from rollstore._api.handle import Handle
 from rollstore._base.waiting import Steps
 from rollstore._batches.intake import WriteOptions
+from rollstore._engine.commands import ListEvictions
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import open_engine
 from rollstore._storage.backend import Backend
+from rollstore.testing._model.awaited import Awaited, Loop
 from rollstore.testing._scratch import Scratch
 
 _ENTRIES_BETWEEN_COMPACTIONS = 16
@@ -65,7 +68,7 @@ def advance(write: Steps[np.ndarray]) -> list[int] | None:
 
 
 class Handles:
-    """In Ray they are ordinary handles on the real clock, and only `open` may be used."""
+    """In Ray they are ordinary handles on the real clock, and only `open` and `as_async` may be used."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -83,7 +86,14 @@ class Handles:
         if isinstance(engine.replica, LoggedReplica):
             engine.replica.compaction.least_entries = _ENTRIES_BETWEEN_COMPACTIONS
         self._scratch.at_end(engine.close)
+        if config.hooks:
+            engine.execute(ListEvictions())  # as a handle does that opens its own engine
         return Buffer(Handle(config, engine=engine))
+
+    def as_async(self, buffer: Buffer) -> Buffer:
+        """The same handle, with every call going through `AsyncBuffer`."""
+        self._scratch.at_end((loop := Loop()).close)
+        return cast(Buffer, Awaited(AsyncBuffer(_handle(buffer)), loop))
 
     def _factory(self) -> Callable[..., Backend]:
         return lambda *args, **options: cast(Backend, _Unreliable(self._scratch.kind(*args, **options)))

@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from rollstore.testing._model import actions
+from rollstore.testing._model import actions, mixing
 from rollstore.testing._model.choices import Focus
 from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._scratch import Scratch
@@ -43,6 +43,7 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
         actions.requeue_set_aside: 5 if model.aside else 0.3,
         actions.reconfigure: 2,
         actions.scan: 1.5,
+        mixing.read_mixed: 0.5 + 3 * (1 - leases),
         actions.shuffle: 0.5,
         actions.compact: 2,
         actions.restore: 1 if direct else 0.3,
@@ -82,6 +83,8 @@ class BufferMachine(RuleBasedStateMachine):
         example, rng = self._example, self._random(seed)
         pair, weights = rng.choice(example.pairs), _weights(example)
         (action,) = rng.choices(list(weights), list(weights.values()))
+        if pair.hook:
+            pair.hook.seen.clear()
         action(example, pair, rng)
         # Through one handle only, so that the others fall behind and must catch up.
         example.expect_stats(pair if pair in example.pairs else example.pairs[-1])

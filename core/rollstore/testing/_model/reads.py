@@ -42,7 +42,7 @@ def row_of(record: Record, client: Client) -> Row:
         "priorities": record.priority,
         "versions": -1 if record.version is None else record.version,
         "groups": record.group.key if record.group else None,
-        "episodes": record.episode.steps[0].id if record.episode else -1,
+        "episodes": record.episode.id if record.episode else -1,
         "uses": record.uses + client.samples[record.id],
     }
 

@@ -17,22 +17,21 @@ from rollstore.testing._model.buffer import (
     Client,
     Episode,
     Group,
+    Key,
     Model,
+    Offer,
     Record,
     Waiting,
     Write,
     by_group,
 )
+from rollstore.testing._model.intake import offers_of, size_of
 
 
 class Load(NamedTuple):
     capacity: int
     max_bytes: int
     max_groups: int
-
-
-def size_of(data: dict[str, Any]) -> int:
-    return sum(size_of(value) if isinstance(value, dict) else value.nbytes for value in data.values())
 
 
 def _fits(model: Model, kept: list[Record], load: Load) -> bool:
@@ -66,27 +65,26 @@ def _make_room(model: Model, load: Load) -> bool:
     for members in leaving:
         model.remove(members)
         if unread := [record for record in members if record.unread]:
-            model.totals["evicted"] += len(unread)
+            model.evict(unread)
             if unread[0].group:
                 unread[0].group.evicted = True
     return True
 
 
-def _new_groups(model: Model, write: Write) -> int:
-    count = 0
-    for key, members in Counter(write.group).items():
-        if key is None:
-            count += members
-        elif write.group_size is None:
-            count += 1
-        elif group := model.open_groups.get(key):
-            if group.size != write.group_size:
-                raise RecordError
-            counted_already = any(record.visible for record in model.members(group))
-            count += math.ceil((group.arrived + members) / group.size) - counted_already
-        else:
-            count += math.ceil(members / write.group_size)
-    return count
+def _new_groups(model: Model, offers: list[Offer]) -> int:
+    touched: list[object] = []  # each group that gets a member
+    filling = {key: (group, group.arrived) for key, group in model.open_groups.items()}
+    for offer in offers:
+        if offer.group is None or offer.group_size is None:
+            touched.append(offer if offer.group is None else offer.group)
+            continue
+        group, arrived = filling.pop(offer.group, (Group(offer.group, offer.group_size), 0))
+        if group.size != offer.group_size:
+            raise RecordError
+        if arrived + 1 < group.size:
+            filling[offer.group] = group, arrived + 1
+        touched.append(group)
+    return len(set(touched) - {record.group for record in model.visible})
 
 
 def readers_are_behind(model: Model) -> bool:
@@ -98,13 +96,14 @@ def readers_are_behind(model: Model) -> bool:
 
 def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | None:
     """None if it has to wait."""
-    write = waiting.write
+    write, offers = waiting.write, waiting.to_store
     if write.key in model.keys:
         return model.keys[write.key]
     if model.stream == "ended":
         raise EndedError
-    load = Load(len(write.data), sum(map(size_of, write.data)), _new_groups(model, write))
-    if not _fits(model, [], load._replace(capacity=max(len(write.data), write.group_size or 0))):
+    load = Load(len(offers), sum(size_of(offer.data) for offer in offers), _new_groups(model, offers))
+    largest_group = max(offer.group_size or 0 for offer in offers)
+    if not _fits(model, [], load._replace(capacity=max(len(offers), largest_group))):
         raise FullError
     if (not first_in_line and load.max_groups) or readers_are_behind(model):
         return None
@@ -113,7 +112,7 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
         if model.settings["on_full"] == "error":
             raise FullError
         return None
-    records = _store(model, waiting, write.priority or [largest] * len(write.data))
+    records = _store(model, waiting, largest)
     _share_fate(model, records)
     ids = [record.id for record in records]
     if write.key is not None:
@@ -137,9 +136,10 @@ def admit(model: Model) -> None:
 def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
     """Start a write or look at it again; None while it waits. After an expiry it goes to the back."""
     if waiting.outcome is None and waiting not in model.waiting:
-        if waiting.required_fields is None:
-            waiting.client.check_priorities(waiting.write.priority)
-            waiting.required_fields = model.settings["required_fields"]
+        waiting.offers = waiting.offers or offers_of(model, waiting.client, waiting.write)
+        if not waiting.to_store:
+            _store(model, waiting, 0)
+            return []
         model.hear_from(waiting.client)
         waiting.outcome = _try(model, waiting, first_in_line=not model.waiting)
         if waiting.outcome is None:
@@ -158,27 +158,33 @@ def write(model: Model, client: Client, write: Write) -> list[int]:
     return ids
 
 
-def _store(model: Model, waiting: Waiting, priorities: list[float]) -> list[Record]:
-    client, write = waiting.client, waiting.write
-    whole = {key: Group(key, count, count) for key, count in Counter(write.group).items() if key is not None}
+def _add_step(client: Client, key: Key, record: Record) -> None:
+    if key is not None:
+        record.episode = client.episodes.setdefault(key, Episode())
+        record.episode.steps.append(record)
+        if record.data["terminated"] or record.data["truncated"]:
+            client.episodes.pop(key).finished = True
+
+
+def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Record]:
+    counts = Counter(offer.group for offer in waiting.to_store)
+    whole = {key: Group(key, count, count) for key, count in counts.items() if key is not None}
     records = []
-    for data, priority, version, group, episode in zip(
-        write.data, priorities, write.version, write.group, write.episode, strict=True
-    ):
+    for offer in waiting.offers:
+        priority = default_priority if offer.priority is None else offer.priority
         status = dict.fromkeys(model.settings["subscriptions"], "ready")
-        record = Record(model.totals["written"], data, size_of(data), priority, version, status)
+        record = Record(-1, offer.data, size_of(offer.data), priority, offer.version, status)
+        _add_step(waiting.client, offer.episode, record)
+        if offer.dropped:  # to its episode, it is like a step that has left
+            continue
+        record.id = model.totals["written"]
         model.totals["written"] += 1
         model.ratio_inserts += 1
-        if group is not None and write.group_size:
-            model.join_group(record, group, write.group_size)
-        elif group is not None:
-            record.group = whole[group]
-        if episode is not None:
-            record.episode = client.episodes.setdefault(episode, Episode())
-            record.episode.steps.append(record)
-            if data["terminated"] or data["truncated"]:
-                client.episodes.pop(episode).finished = True
-        if any(name not in data for name in waiting.required_fields or []):
+        if offer.group is not None and offer.group_size:
+            model.join_group(record, offer.group, offer.group_size)
+        elif offer.group is not None:
+            record.group = whole[offer.group]
+        if offer.lacking:
             model.set_aside(record)
         records.append(record)
     model.records += records
@@ -189,8 +195,7 @@ def _share_fate(model: Model, records: list[Record]) -> None:
     """Members that come after their group was evicted, set aside or found stale go the same way."""
     for group in {record.group for record in records if record.group}:
         if group.evicted:
-            model.totals["evicted"] += len(model.members(group))
-            model.remove(model.members(group))
+            model.evict(model.members(group))
         if model.settings["required_fields"] and any(r.anywhere("set_aside") for r in model.members(group)):
             for record in model.members(group):
                 model.set_aside(record)

@@ -47,6 +47,7 @@ def jax_array(array):
 
 
 def tensor(array):
+    pytest.importorskip("torch")
     return Batch({"x": array[None]}).to_torch()["x"][0]
 
 

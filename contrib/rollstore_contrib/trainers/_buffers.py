@@ -1,32 +1,69 @@
-"""Opens and checkpoints the buffers that a trainer's config names."""
+"""Opens the buffers and readers that a trainer's config names."""
 
 import contextlib
 import logging
 import os
-import pickle
-import tempfile
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
 import rollstore
-from rollstore import Batch, Buffer, ConfigError, StorageConfig
+from rollstore import AsyncBuffer, Batch, Buffer, ConfigError, Reader, StorageConfig
 
 BufferOrTarget = Buffer | str | os.PathLike[str] | Mapping[str, Any] | StorageConfig
+ReaderOrMaker = Reader | Callable[[Buffer], Reader]
 
 _logger = logging.getLogger("rollstore")
 
 
-def existing(target: BufferOrTarget, **settings: Any) -> contextlib.AbstractContextManager[Buffer]:
+def is_reader(value: Any) -> TypeGuard[Reader]:
+    # A reader's class and an AsyncBuffer have the methods too.
+    return isinstance(value, Reader) and not isinstance(value, type | AsyncBuffer)
+
+
+def existing(target: BufferOrTarget | Reader, **settings: Any) -> contextlib.AbstractContextManager[Any]:
     """Closes the buffer only if it had to open it."""
-    if isinstance(target, Buffer):
+    if is_reader(target):
         return contextlib.nullcontext(target)
-    return rollstore.open(target, **settings | {"create": False})
+    return rollstore.open(cast(Any, target), **settings | {"create": False})
 
 
-def open_replay(target: BufferOrTarget, capacity: int) -> Buffer:
+def reader_of(buffer: Buffer, reader: ReaderOrMaker | None) -> Reader:
+    """What the argument `reader` stands for: the buffer, a reader, or what a function makes of the buffer."""
+    if reader is None:
+        return buffer
+    made = reader(buffer) if callable(reader) and not is_reader(reader) else reader
+    if not is_reader(made):
+        raise ConfigError(
+            "reader must be a Reader, such as a buffer, a view or a mix, or a function that makes one from "
+            f"the buffer, got {type(made).__name__}"
+        )
+    return made
+
+
+def open_replay(target: BufferOrTarget, capacity: int, reader: ReaderOrMaker | None) -> tuple[Buffer, Reader]:
+    """The buffer that takes the trainer's steps, and the reader that it samples."""
+    if is_reader(target) and not isinstance(target, Buffer):
+        raise ConfigError(
+            "buffer is where the trainer writes its steps, so it cannot be a mix or another reader: "
+            "pass that as reader, and the buffer for the new steps as buffer"
+        )
+    buffer = _bounded(target, capacity)
+    if is_reader(reader) and buffer is not target and buffer.sharing == "private":
+        _logger.warning(
+            "the trainer's own steps go to a new buffer in memory, which its reader does not read: "
+            "to train on them, pass the reader's online buffer as buffer"
+        )
+    try:
+        return buffer, reader_of(buffer, reader)
+    except BaseException:
+        if buffer is not target:
+            buffer.close()
+        raise
+
+
+def _bounded(target: BufferOrTarget, capacity: int) -> Buffer:
     """An empty buffer without a bound takes the trainer's capacity. Any other keeps its own settings."""
     buffer = target if isinstance(target, Buffer) else rollstore.open(target)
     settings = buffer.stats()["settings"]
@@ -43,24 +80,6 @@ def open_replay(target: BufferOrTarget, capacity: int) -> Buffer:
     return buffer
 
 
-def sample(buffer: Buffer, n: int, **read: Any) -> Batch:
+def sample(reader: Reader, n: int, **read: Any) -> Batch:
     """Seeded from NumPy's global state, which both RLlib and Stable-Baselines3 set from their `seed`."""
-    return buffer.sample(n, seed=int(np.random.randint(2**62)), **read)
-
-
-def checkpoint_of(buffer: Buffer) -> dict[str, bytes]:
-    """The records of a buffer in memory, and just the address of one in shared storage."""
-    if buffer.sharing != "private":
-        return {"handle": pickle.dumps(buffer)}
-    with tempfile.TemporaryDirectory() as folder:
-        buffer.snapshot(path := Path(folder, "snapshot"))
-        return {"snapshot": path.read_bytes()}
-
-
-def from_checkpoint(checkpoint: Mapping[str, bytes]) -> Buffer:
-    if "handle" in checkpoint:
-        buffer: Buffer = pickle.loads(checkpoint["handle"])  # the trainer's checkpoint is itself a pickle
-        return buffer
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "snapshot")).write_bytes(checkpoint["snapshot"])
-        return rollstore.restore(path)
+    return reader.sample(n, seed=int(np.random.randint(2**62)), **read)

@@ -8,26 +8,29 @@ from typing import Any
 import ray.data
 from ray.data.block import BlockAccessor, BlockMetadata
 
-from rollstore import Buffer
+from rollstore import Buffer, Reader
 
-Part = Callable[[Buffer], Iterator[dict[str, Any]]]
+Part = Callable[[Reader], Iterator[dict[str, Any]]]
 """Gives the blocks of one read task, as columns."""
 
 _BLOCK_BYTES = 16 << 20
 _BLOCK_RECORDS = 1 << 16
+_RECORDS_OF_UNKNOWN_SIZE = 256
 
 
-def records_per_block(buffer: Buffer) -> int:
-    stats = buffer.stats()
+def records_per_block(reader: Reader) -> int:
+    if not isinstance(reader, Buffer):
+        return _RECORDS_OF_UNKNOWN_SIZE
+    stats = reader.stats()
     return int(min(max(_BLOCK_BYTES * stats["size"] // max(stats["bytes"], 1), 1), _BLOCK_RECORDS))
 
 
-def dataset_of(buffer: Buffer, parts: Sequence[Part]) -> Any:
-    """Lazy, unless no other process can open the buffer."""
-    if buffer.sharing in ("host", "network"):
-        source = _RollstoreDatasource(pickle.dumps(buffer), parts, buffer.stats()["bytes"])
+def dataset_of(reader: Reader, parts: Sequence[Part]) -> Any:
+    """Lazy if the reader is a buffer that other processes can open."""
+    if isinstance(reader, Buffer) and reader.sharing in ("host", "network"):
+        source = _RollstoreDatasource(pickle.dumps(reader), parts, reader.stats()["bytes"])
         return ray.data.read_datasource(source, override_num_blocks=len(parts))
-    blocks = [block for part in parts for block in map(BlockAccessor.batch_to_block, part(buffer))]
+    blocks = [block for part in parts for block in map(BlockAccessor.batch_to_block, part(reader))]
     return ray.data.from_blocks(blocks) if blocks else ray.data.from_items([])
 
 

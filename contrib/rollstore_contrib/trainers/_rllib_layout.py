@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rollstore import Batch, Buffer, RecordError
+from rollstore import Batch, Reader, RecordError
 from rollstore_contrib.data._formats.rllib import encode_episodes
 from rollstore_contrib.trainers._datasource import records_per_block
-from rollstore_contrib.trainers._transitions import by_record, end_flag, fitted, to_unit_range
+from rollstore_contrib.trainers._transitions import by_record, end_flag, fitted, scalars, to_unit_range
 
 _RLLIB_NAMES = {
     "obs": "obs",
@@ -43,19 +43,19 @@ class Layout:
         return {
             "obs": fitted(batch["obs"], self.observation_space, "obs"),
             "action": to_unit_range(actions, self.action_space) if self.scale_actions else actions,
-            "reward": np.asarray(batch.get("reward", 0.0), np.float32).reshape(len(batch)),
+            "reward": scalars(batch.get("reward", 0.0), "reward").astype(np.float32),
             "next_obs": fitted(batch[next_obs], self.observation_space, next_obs),
             "terminated": end_flag(batch, "terminated"),
             "truncated": end_flag(batch, "truncated"),
         }
 
-    def rows(self, seed: int | None, buffer: Buffer) -> Iterator[dict[str, Any]]:
+    def rows(self, seed: int | None, reader: Reader) -> Iterator[dict[str, Any]]:
         # Shuffled, because RLlib trains on neighbouring rows.
-        for batch in buffer.scan(records_per_block(buffer), shuffle=True, seed=seed):
+        for batch in reader.scan(records_per_block(reader), shuffle=True, seed=seed):
             yield {_RLLIB_NAMES[name]: by_record(column) for name, column in self.columns(batch).items()}
 
-    def episodes(self, buffer: Buffer) -> Iterator[dict[str, Any]]:
-        batches = buffer.scan(records_per_block(buffer))
+    def episodes(self, reader: Reader) -> Iterator[dict[str, Any]]:
+        batches = reader.scan(records_per_block(reader))
         episodes = encode_episodes(batch.with_columns(**self.columns(batch)) for batch in batches)
         while items := list(itertools.islice(episodes, _EPISODES_PER_BLOCK)):
             yield {"item": items}

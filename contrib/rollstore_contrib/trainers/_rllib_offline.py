@@ -8,7 +8,7 @@ from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.offline.offline_data import OfflineData
 
 from rollstore import ConfigError
-from rollstore_contrib.trainers._buffers import existing
+from rollstore_contrib.trainers._buffers import existing, is_reader, reader_of
 from rollstore_contrib.trainers._datasource import dataset_of
 from rollstore_contrib.trainers._rllib_layout import Layout
 
@@ -16,8 +16,9 @@ from rollstore_contrib.trainers._rllib_layout import Layout
 class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
     """The `offline_data_class` that makes `input_` a buffer's URL, path or config file, or a list of them.
 
-    `input_read_method_kwargs` are further settings for `rollstore.open`, such as `name`. RLlib gets shuffled
-    transitions or, with `input_read_episodes=True`, whole episodes.
+    `input_read_method_kwargs` are further settings for `rollstore.open`, such as `name`. Their key `reader`
+    is a function that makes a `Reader` from each buffer, or any `Reader`, for which `input_` is just a label.
+    RLlib gets shuffled transitions or, with `input_read_episodes=True`, whole episodes.
     """
 
     __module__ = "rollstore_contrib.trainers.rllib"  # checkpoints hold this name
@@ -50,12 +51,17 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
             pairs_suffice=isinstance(config, BCConfig) and not config.input_read_episodes,
         )
         part = layout.episodes if config.input_read_episodes else functools.partial(layout.rows, config.seed)
+        settings = dict(config.input_read_method_kwargs)
+        wanted = settings.pop("reader", None)
+        # RLlib trains offline only if `input_` is text, so a reader cannot stand there.
+        targets = config.input_ if isinstance(config.input_, list) else [config.input_]
         datasets = []
-        for target in config.input_ if isinstance(config.input_, list) else [config.input_]:
-            with existing(target, **config.input_read_method_kwargs) as buffer:
+        for target in [wanted] if is_reader(wanted) else targets:
+            with existing(target, **settings) as buffer:
+                reader = reader_of(buffer, wanted)
                 # Here, because in a task the error would come late and wrapped in Ray's own.
-                if (first := next(buffer.scan(1), None)) is None:
-                    raise ConfigError(f"{buffer!r} is empty, so there is nothing to train on")
+                if (first := next(iter(reader.scan(1)), None)) is None:
+                    raise ConfigError(f"{reader!r} is empty, so there is nothing to train on")
                 layout.columns(first)
-                datasets.append(dataset_of(buffer, [part]))
+                datasets.append(dataset_of(reader, [part]))
         return datasets[0].union(*datasets[1:]) if datasets[1:] else datasets[0]

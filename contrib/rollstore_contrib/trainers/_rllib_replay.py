@@ -11,8 +11,8 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpiso
 from rollstore import ConfigError
 from rollstore.strategies import Prioritized, Uniform
 from rollstore.units import NStep
-from rollstore_contrib.trainers import _buffers
-from rollstore_contrib.trainers._transitions import by_record, end_flag
+from rollstore_contrib.trainers import _buffers, _checkpoints
+from rollstore_contrib.trainers._transitions import by_record, end_flag, fitted_like, scalars
 
 
 class _SearchableName(abc.ABCMeta):
@@ -24,8 +24,9 @@ class _SearchableName(abc.ABCMeta):
 class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_SearchableName):  # type: ignore[misc]
     """The `type` in DQN's `replay_buffer_config`, whose other keys are the arguments here.
 
-    `buffer` is anything that `rollstore.open` takes. `alpha=0` samples uniformly. `timeout` bounds the wait
-    for a sample.
+    `buffer` takes the new steps, and is anything that `rollstore.open` takes. Samples come from it or from
+    `reader`: any `Reader`, or a function that makes one from the buffer. `alpha=0` samples uniformly.
+    `timeout` bounds the wait for a sample.
     """
 
     __module__ = "rollstore_contrib.trainers.rllib"  # checkpoints hold this name
@@ -35,6 +36,7 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
         capacity: int = 50_000,
         *,
         buffer: _buffers.BufferOrTarget = "queue://",
+        reader: _buffers.ReaderOrMaker | None = None,
         alpha: float = 0.6,
         beta: float = 0.4,
         timeout: float | None = 60,
@@ -46,7 +48,8 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
         )
         self._strategy, self._timeout = Prioritized(alpha, beta), timeout
         self._sampled_ids = np.empty(0, np.int64)
-        self.buffer = _buffers.open_replay(buffer, capacity)
+        self._example: dict[str, Any] = {}
+        self.buffer, self._reader = _buffers.open_replay(buffer, capacity, reader)
 
     def add(self, episodes: Any) -> None:
         """Store the steps of episodes or their chunks. Chunks with one id continue one episode."""
@@ -58,6 +61,8 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
             keys += [episode.id_] * len(episode)
         self.buffer.write(steps, episode=keys)
         self._num_timesteps_added += len(steps)
+        if steps and self._reader is not self.buffer:
+            self._example = steps[-1]  # RLlib names no spaces, and other sources must be cast to them
 
     def sample(
         self,
@@ -77,7 +82,7 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
         n = int(np.random.randint(*n_step)) if isinstance(n_step, tuple | list) else n_step or 1
         alpha, beta = self._strategy.alpha, self._strategy.beta if beta is None else beta
         batch = _buffers.sample(
-            self.buffer,
+            self._reader,
             num_items or batch_size_B or self.batch_size_B,
             strategy=Prioritized(alpha, beta) if alpha else Uniform(),
             unit=NStep(n, gamma) if n > 1 else None,
@@ -85,8 +90,11 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
         )
         self._sampled_ids = batch.ids
         self.sampled_timesteps += len(batch)
-        obs, actions, next_obs = (by_record(batch[name]) for name in ("obs", "action", "next_obs"))
-        rewards, weights = batch["reward"], batch.weights
+        obs, actions, next_obs = (
+            by_record(fitted_like(batch[name], self._example.get(name), name))
+            for name in ("obs", "action", "next_obs")
+        )
+        rewards, weights = scalars(batch["reward"], "reward"), batch.weights
         terminated, truncated = end_flag(batch, "terminated"), end_flag(batch, "truncated")
         steps_taken = np.full(len(batch), n)
         if (
@@ -112,7 +120,7 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
         """Set the priorities of the last sample from its TD errors."""
         if self._strategy.alpha:
-            self.buffer.update_priorities(self._sampled_ids, np.abs(priorities))
+            self._reader.update_priorities(self._sampled_ids, np.abs(priorities))
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
         return len(self.buffer)
@@ -129,13 +137,13 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
 
     def get_state(self) -> dict[str, Any]:
         return {
-            "buffer": _buffers.checkpoint_of(self.buffer),
+            "buffer": _checkpoints.checkpoint_of(self.buffer, self._reader),
             "added": self._num_timesteps_added,
             "sampled": self.sampled_timesteps,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.buffer = _buffers.from_checkpoint(state["buffer"])
+        self.buffer, self._reader = _checkpoints.from_checkpoint(state["buffer"])
         self._num_timesteps_added, self.sampled_timesteps = state["added"], state["sampled"]
 
 

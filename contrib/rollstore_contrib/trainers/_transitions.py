@@ -19,7 +19,14 @@ def new_episode_key() -> int:
 
 def end_flag(batch: Batch, name: str) -> np.ndarray:
     """Imported data often has only one of the two flags."""
-    return np.asarray(batch.get(name, False), bool).reshape(len(batch))
+    flags = batch.get(name, False)
+    if isinstance(flags, list):  # the sources of a mix may differ in shape
+        flags = [np.any(flag) for flag in flags]
+    return np.asarray(flags, bool).reshape(len(batch))
+
+
+def scalars(column: Any, field: str) -> np.ndarray:
+    return _shaped(column, np.dtype(float), (), field, "one number a step")
 
 
 def fitted(column: Any, space: gymnasium.Space[Any] | None, field: str) -> Any:
@@ -35,15 +42,31 @@ def fitted(column: Any, space: gymnasium.Space[Any] | None, field: str) -> Any:
         return list(zip(*map(by_record, parts), strict=True))
     if not isinstance(space, ARRAY_SPACES):
         return column
+    return _shaped(column, np.dtype(space.dtype), space.shape or (), field, space)
+
+
+def fitted_like(column: Any, example: Any, field: str) -> Any:
+    """Like `fitted`, where the space is known only by one of its values."""
+    if isinstance(example, dict):
+        if not isinstance(column, dict) or example.keys() - column.keys():
+            raise RecordError(f"field {field!r} must be a mapping with the keys {list(example)}")
+        return {key: fitted_like(column[key], part, f"{field}.{key}") for key, part in example.items()}
+    if not isinstance(example, np.ndarray | np.number | int | float):
+        return column
+    return _shaped(column, np.asarray(example).dtype, np.shape(example), field, "the environment's steps")
+
+
+def _shaped(column: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str, what: Any) -> np.ndarray:
     try:
-        array = np.asarray(column, space.dtype)
+        array = np.asarray(column, dtype)
     except (TypeError, ValueError):
-        raise RecordError(f"field {field!r} must be numbers of one shape, for {space}") from None
-    shape = space.shape or ()
+        if isinstance(column, list) and len(column) > 1:  # the sources of a mix may differ in such axes
+            return np.concatenate([_shaped([row], dtype, shape, field, what) for row in column])
+        raise RecordError(f"field {field!r} must be numbers of one shape, for {what}") from None
     if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
-        raise RecordError(f"field {field!r} has shape {array.shape[1:]}, but its space has shape {shape}")
+        raise RecordError(f"field {field!r} has shape {array.shape[1:]}, but needs shape {shape}, for {what}")
     if array.dtype.kind != "f" and array is not column and not np.array_equal(array, column):
-        raise RecordError(f"field {field!r} holds values that are not {array.dtype}, for {space}")
+        raise RecordError(f"field {field!r} holds values that are not {array.dtype}, for {what}")
     return array.reshape(len(array), *shape)
 
 

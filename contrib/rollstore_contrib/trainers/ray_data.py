@@ -1,4 +1,4 @@
-"""A buffer as a Ray Data source."""
+"""A buffer or another reader as a Ray Data source."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore import Batch, Buffer, ConfigError
+from rollstore import Batch, Buffer, ConfigError, Reader
 from rollstore_contrib.trainers._buffers import BufferOrTarget, existing
 from rollstore_contrib.trainers._datasource import dataset_of, records_per_block
 
@@ -19,15 +19,19 @@ _Transform = Callable[[Batch], Batch] | None
 _BYTES_PER_TASK = 128 << 20
 
 
-def read_buffer(buffer: BufferOrTarget, *, transform: _Transform = None, tasks: int | None = None) -> Any:
+def read_buffer(
+    buffer: BufferOrTarget | Reader, *, transform: _Transform = None, tasks: int | None = None
+) -> Any:
     """The stored records as a `ray.data.Dataset`, with nested fields as columns such as "obs.image".
 
-    `buffer` is an open buffer or anything that `rollstore.open` takes. `transform` changes each Batch, for
+    `buffer` is any `Reader` or anything that `rollstore.open` takes. `transform` changes each Batch, for
     example to add its metadata as fields. `tasks` read in parallel; by default there is one for each 128 MiB.
     """
     if tasks is not None and (not isinstance(tasks, int | np.integer) or tasks < 1):
         raise ConfigError(f"tasks must be None or a whole number of at least 1, got {tasks!r}")
     with existing(buffer) as opened:
+        if not isinstance(opened, Buffer):
+            return dataset_of(opened, [functools.partial(_read_all, transform)])
         stats = opened.stats()
         tasks = tasks or stats["bytes"] // _BYTES_PER_TASK + 1
         # Tasks own ranges of ids, because offsets shift when records leave before a task runs.
@@ -42,19 +46,27 @@ def read_buffer(buffer: BufferOrTarget, *, transform: _Transform = None, tasks: 
         return dataset_of(opened, parts)
 
 
+def _read_all(transform: _Transform, reader: Reader) -> Iterator[dict[str, Any]]:
+    return (_block(batch, transform) for batch in reader.scan(records_per_block(reader)) if len(batch))
+
+
+def _block(batch: Batch, transform: _Transform) -> dict[str, Any]:
+    batch = batch if transform is None else transform(batch)
+    return dict(_flat({name: batch.get(name) for name in batch}))
+
+
 def _read_range(
-    first: int, end: float, offset: int, transform: _Transform, buffer: Buffer
+    first: int, end: float, offset: int, transform: _Transform, buffer: Reader
 ) -> Iterator[dict[str, Any]]:
     for batch in _scan_from(buffer, first, offset):
         own = batch.select((batch.ids >= first) & (batch.ids < end))
         if len(own):
-            own = own if transform is None else transform(own)
-            yield dict(_flat({name: own.get(name) for name in own}))
+            yield _block(own, transform)
         if batch.ids[-1] + 1 >= end:
             return
 
 
-def _scan_from(buffer: Buffer, first: int, offset: int) -> Iterator[Batch]:
+def _scan_from(buffer: Reader, first: int, offset: int) -> Iterator[Batch]:
     """A scan that starts at the id `first` or before it. `offset` is where that id last was."""
     size = records_per_block(buffer)
     batches = buffer.scan(size, offset=offset)

@@ -10,12 +10,13 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from rollstore import Batch, ConfigError
 from rollstore.units import NStep
-from rollstore_contrib.trainers import _buffers
+from rollstore_contrib.trainers import _buffers, _checkpoints
 from rollstore_contrib.trainers._transitions import (
     end_flag,
     fitted,
     from_unit_range,
     new_episode_key,
+    scalars,
     to_unit_range,
 )
 
@@ -25,7 +26,8 @@ __all__ = ["RollstoreReplayBuffer"]
 class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
     """Pass it as `replay_buffer_class`, and its keyword-only arguments as `replay_buffer_kwargs`.
 
-    `buffer` is an open buffer or anything that `rollstore.open` takes. `timeout` bounds a sample's wait.
+    `buffer` takes the new steps: an open buffer or anything that `rollstore.open` takes. Samples come from it
+    or from `reader`: any `Reader`, or a function that makes one from the buffer. `timeout` bounds their wait.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
         optimize_memory_usage: bool = False,
         *,
         buffer: _buffers.BufferOrTarget = "queue://",
+        reader: _buffers.ReaderOrMaker | None = None,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
         gamma: float = 0.99,
@@ -54,14 +57,14 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
         self._unit, self._timeout = None if n_steps == 1 else NStep(n_steps, gamma), timeout
         self._episodes = [0] * n_envs
         self._expected_obs: list[bytes | None] = [None] * n_envs
-        self.buffer = _buffers.open_replay(buffer, buffer_size)
+        self.buffer, self._reader = _buffers.open_replay(buffer, buffer_size, reader)
 
     def size(self) -> int:
         """Steps for each environment, as Stable-Baselines3 counts them."""
         return len(self.buffer) // int(self.n_envs)
 
     def reset(self) -> None:
-        """Delete every record."""
+        """Delete every record of `buffer`."""
         for batch in self.buffer.scan(4096):
             self.buffer.delete(batch.ids)
         self._expected_obs = [None] * self.n_envs
@@ -90,7 +93,7 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Uniform transitions, normalised by `env` if that is a `VecNormalize`."""
-        batch = _buffers.sample(self.buffer, batch_size, unit=self._unit, timeout=self._timeout)
+        batch = _buffers.sample(self._reader, batch_size, unit=self._unit, timeout=self._timeout)
         dones = end_flag(batch, "terminated")
         if not self.handle_timeout_termination:
             dones = dones | end_flag(batch, "truncated")
@@ -101,7 +104,7 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
             actions=self._tensor(actions.astype(self._maybe_cast_dtype(actions.dtype)), (self.action_dim,)),
             next_observations=self._observations(batch, "next_obs", env),
             dones=self._scalars(dones),
-            rewards=self._scalars(self._normalize_reward(batch["reward"], env)),
+            rewards=self._scalars(self._normalize_reward(scalars(batch["reward"], "reward"), env)),
             discounts=self._scalars(batch["discount"]) if self._unit else None,
         )
 
@@ -123,10 +126,11 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
         return self.to_torch(values.reshape(len(values), *shape), copy=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"buffer": _buffers.checkpoint_of(self.buffer)}
+        return vars(self) | {"buffer": _checkpoints.checkpoint_of(self.buffer, self._reader), "_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, buffer=_buffers.from_checkpoint(state["buffer"]))
+        self.__dict__.update(state)
+        self.buffer, self._reader = _checkpoints.from_checkpoint(state["buffer"])
 
 
 def _bytes_of(obs: Any, env: int) -> bytes:

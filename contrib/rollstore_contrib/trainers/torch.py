@@ -27,7 +27,8 @@ class _Dataset(IterableDataset):  # type: ignore[misc]
     ) -> None:
         if not isinstance(reader, Reader):
             raise ConfigError(
-                f"a data set reads what rollstore.open or mix gives, not {type(reader).__name__}"
+                f"a data set reads what rollstore.open or mix gives, or another Reader, "
+                f"not {type(reader).__name__}"
             )
         if shard is not None and not (len(shard) == 2 and 0 <= shard[0] < shard[1]):
             raise ConfigError(f"shard must be (rank, world) with 0 <= rank < world, got {shard!r}")

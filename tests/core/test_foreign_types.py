@@ -177,9 +177,10 @@ def test_what_cannot_be_read_whole_is_a_record_error_everywhere(make, reason):
     assert len(buffer) == 0
 
 
-def test_ids_of_uneven_shape_are_refused():
+@pytest.mark.parametrize("ids", [[[1], [2, 3]], "12", RUN])
+def test_what_is_no_array_of_ids_is_refused(ids):
     with pytest.raises(RecordError, match="ids"):
-        rollstore.open().delete([[1], [2, 3]])
+        rollstore.open().delete(ids)
 
 
 def test_enums_and_uuids_are_their_values(open_buffer):
@@ -303,6 +304,8 @@ def test_a_tensordict_is_columns(rollout):
     assert plain(Batch({"n": [0, 0]}).with_columns(**dict(rollout.items()))) == [
         row | {"n": 0} for row in ROWS
     ]
+    with pytest.raises(RecordError, match="ids"):
+        rollstore.open().delete(rollout[0])
     assert Batch({"text": rollout.get("text"), "task": rollout.get("task")})["task"] == ["math"] * 2
 
 

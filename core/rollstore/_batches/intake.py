@@ -1,6 +1,7 @@
 """Turns the arguments of `write` into one checked batch that carries its metadata."""
 
 from collections.abc import Iterable
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -151,7 +152,9 @@ def _whole_numbers(name: str, value: Any, count: int, absent: int) -> np.ndarray
         if item is None:
             items[index] = absent
         elif isinstance(item, bool) or not isinstance(item, int | np.integer) or not 0 <= int(item) < 2**53:
-            if not (name == "version" and item == absent):  # as `batch.versions` shows none
+            if not (
+                name == "version" and np.isscalar(item) and item == absent
+            ):  # as `batch.versions` shows none
                 raise bad_field(
                     index, (), f"{name} must be a whole number of at least {absent + 1}, got {item!r}"
                 )
@@ -180,8 +183,11 @@ def _keys(name: str, value: Any, count: int) -> np.ndarray:
 def record_ids(ids: Any) -> np.ndarray:
     if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:
         return ids
-    is_array = hasattr(ids, "__array__") or hasattr(ids, "__dlpack__")
-    array = _array_of("ids", list(ids) if isinstance(ids, Iterable) and not is_array else ids, None)
+    # NumPy would take a set or a generator for one value.
+    is_collection = isinstance(ids, Iterable) and not isinstance(ids, Enum) and not foreign.is_wrapped(ids)
+    if is_collection and not any(hasattr(type(ids), name) for name in ("__array__", "__dlpack__")):
+        ids = listed_records(ids, "ids must be whole numbers")
+    array = _array_of("ids", ids, None)
     if array.size and array.dtype.kind not in "iu":
         raise RecordError(f"ids must be whole numbers, got dtype {array.dtype}. Nothing was changed.")
     return array.astype(np.int64).reshape(-1)

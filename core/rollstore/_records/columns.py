@@ -129,7 +129,8 @@ def bad_field(index: int | None, path: Path, reason: object) -> RecordError:
 
 def listed_records(records: Any, expected: str) -> list[Any]:
     rows = None
-    if not isinstance(records, str | bytes) and getattr(records, "ndim", None) != 0:
+    is_one_value = isinstance(records, str | bytes) or (hasattr(type(records), "ndim") and records.ndim == 0)
+    if not is_one_value:
         with contextlib.suppress(TypeError, RuntimeError):
             rows = iter(records)
     if rows is None:

@@ -92,6 +92,7 @@ class SqlBackend(GuardedBackend):
     """A subclass says how to connect, and how to make a transaction the only one that appends."""
 
     durable = True
+    shows = "nothing"
 
     _dialect: ClassVar[sa.Dialect]
     _tables: ClassVar[Sequence[sa.Table]]

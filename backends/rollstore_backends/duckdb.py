@@ -93,6 +93,7 @@ class DuckDBBackend(_sql.SqlBackend):
     """It has no options. The view `rollstore_records` shows each record's scalar fields."""
 
     sharing = "process"
+    shows = "scalars"  # in its view of the records
 
     _dialect = Dialect(paramstyle="qmark")
     _tables = (

@@ -49,6 +49,7 @@ class RedisBackend(GuardedBackend):
 
     durable = True
     sharing = "network"
+    shows = "nothing"
 
     def __init__(
         self,

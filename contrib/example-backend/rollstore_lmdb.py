@@ -44,6 +44,7 @@ def _items(transaction: lmdb.Transaction, prefix: bytes, start: bytes = b"") -> 
 class LMDBBackend(Backend):
     durable = True
     sharing = "host"
+    shows = "nothing"
 
     def __init__(self, path: str, name: str, *, create: bool = True, map_size: int = 1 << 36) -> None:
         folder = self.file_path(path)

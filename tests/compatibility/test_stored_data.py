@@ -2,14 +2,14 @@
 
 import gzip
 import struct
-import typing
 import zlib
 from pathlib import Path
 
 import pytest
 
 import rollstore
-from rollstore._format import entries
+from rollstore._format import headers
+from rollstore._format.headers import decode_header
 from rollstore_backends.queue import QueueBackend
 from tests.compatibility import history, stores
 
@@ -59,8 +59,8 @@ def test_log_replays_to_the_same_state(folder):
 
 def test_log_of_format_1_has_every_kind_of_its_entries():
     log, _ = read_log(FORMATS[0])
-    kinds = {type(entries.decode_header(data, position).entry) for position, data in log.items()}
-    assert kinds == {kind for kind in typing.get_args(entries.Entry) if kind.__struct_config__.tag < 18}
+    kinds = {type(decode_header(data, position).entry) for position, data in log.items()}
+    assert kinds == {kind for kind in headers.KINDS if kind.__struct_config__.tag < 18}
 
 
 def of_version_99(frame):

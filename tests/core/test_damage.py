@@ -15,6 +15,7 @@ from rollstore import ConfigError, CorruptionError
 from rollstore._cli import repair
 from rollstore._engine.compaction import Compaction
 from rollstore._format import entries
+from rollstore._format.headers import decode_header
 from tests.faults import flips, sites
 from tests.faults.flips import CAPACITY, KEPT, PER_WRITE, contents, expected, flipped, read, write
 from tests.support.servers import MissingProgram
@@ -47,7 +48,7 @@ def sql(path, statement, *values):
 
 def log_entries(path, kind):
     rows = sql(path, "SELECT position, header FROM rollstore_log ORDER BY position")
-    headers = {position: entries.decode_header(data, position) for position, data in rows}
+    headers = {position: decode_header(data, position) for position, data in rows}
     return [(position, header) for position, header in headers.items() if isinstance(header.entry, kind)]
 
 

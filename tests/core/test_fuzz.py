@@ -13,6 +13,7 @@ import pytest
 import rollstore
 from rollstore import Chunk, CorruptionError
 from rollstore._format import checkpoint, entries, envelope
+from rollstore._format.headers import Header, decode_header
 from tests.faults import fuzz
 
 CASES = 200
@@ -65,7 +66,7 @@ def test_the_guard_notices(code, complaint):
 )
 def test_an_entry_that_replay_cannot_apply_is_refused(entry):
     with pytest.raises(CorruptionError, match="log entry 5 is malformed"):
-        entries.decode_header(envelope.seal([entries.pack(entries.Header(1, 1, 1, entry))]), 5)
+        decode_header(envelope.seal([entries.pack(Header(1, 1, 1, entry))]), 5)
 
 
 @pytest.mark.parametrize(

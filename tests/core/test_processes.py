@@ -72,7 +72,7 @@ def test_buffer_larger_than_its_cache_reads_right(open_sqlite):
         buffer.write(Batch({"x": np.repeat(ids[:, None], 60, axis=1)}))
         batch = buffer.sample(30)
         assert (batch["x"] == batch.ids[:, None]).all()
-    held = buffer._handle.engine.replica.payloads.cache.slot.values >= 0
+    held = buffer._handle.engine.replica.payloads.cache().pools.slot.values >= 0
     assert 0 < (held & buffer._handle.engine.replica.state.records.table.alive).sum() * 480 <= 20_000
 
 

@@ -8,10 +8,12 @@ import numpy as np
 
 from rollstore._api.batch_writer import AsyncBatchWriter
 from rollstore._api.buffer import Buffer, reopen
+from rollstore._api.changes import mark_command, mark_name, rewind_command
 from rollstore._api.handle import Delivery, Handle
-from rollstore._api.lease import AsyncLease, deliveries_of
-from rollstore._api.protocols import PathLike
+from rollstore._api.lease import AsyncLease, NewValues, deliveries_of
+from rollstore._api.protocols import PathLike, Reader
 from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
+from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import T, call, run_async
 from rollstore._batches.batch import Batch, batch_of
 from rollstore._batches.intake import WriteOptions, record_ids
@@ -125,9 +127,13 @@ class AsyncBuffer:
         min_version: int | None = None,
         timeout: float | None = None,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Batch:
         """See `Buffer.sample`."""
-        read = make_read(self._handle.hooks, n, strategy, unit, min_version, seed=seed)
+        read = make_read(
+            self._handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where
+        )
         return (await self._read(read, timeout)).batch
 
     async def scan(
@@ -140,6 +146,8 @@ class AsyncBuffer:
         shard: tuple[int, int] | None = None,
         drop_last: bool = False,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> AsyncIterator[Batch]:
         """See `Buffer.scan`; use it with `async for`."""
         batches = Buffer(self._handle).scan(
@@ -150,6 +158,8 @@ class AsyncBuffer:
             shard=shard,
             drop_last=drop_last,
             seed=seed,
+            fields=fields,
+            where=where,
         )
         while (batch := await self._call(lambda: next(batches, None))) is not None:
             yield batch
@@ -168,6 +178,8 @@ class AsyncBuffer:
         min_version: int | None = None,
         partial: bool = False,
         timeout: float | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Pending[AsyncLease]:
         """See `Buffer.lease`; use it with `await` or `async with`."""
 
@@ -181,6 +193,8 @@ class AsyncBuffer:
                 min_version,
                 subscription=subscription_name(subscription),
                 partial=partial,
+                fields=fields,
+                where=where,
             )
             return AsyncLease(handle, await self._read(read, timeout))
 
@@ -196,6 +210,8 @@ class AsyncBuffer:
         min_version: int | None = None,
         partial: bool = False,
         timeout: float | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Batch:
         """See `Buffer.take`."""
         handle = self._handle
@@ -207,6 +223,8 @@ class AsyncBuffer:
             min_version,
             subscription=subscription_name(subscription),
             partial=partial,
+            fields=fields,
+            where=where,
         )
         while True:
             delivery = await self._read(read, timeout)
@@ -217,6 +235,32 @@ class AsyncBuffer:
     async def ack(self, *leases: AsyncLease) -> None:
         """See `Buffer.ack`."""
         await self._call(self._handle.ack, deliveries_of(leases))
+
+    async def get(self, ids: Any, fields: FieldNames = None) -> Batch:
+        """See `Buffer.get`."""
+        return await self._call(self._handle.get, ids, fields)
+
+    async def update(self, ids: Any, columns: NewValues) -> int:
+        """See `Buffer.update`."""
+        return await self._call(self._handle.update, ids, columns)
+
+    def view(self, *, fields: FieldNames = None, where: Conditions = None) -> Reader:
+        """See `Buffer.view`. Like every `Reader` it blocks, so it is for threads and trainers."""
+        return View(Buffer(self._handle), fields, where)
+
+    async def mark(self, name: str, subscription: str = "default") -> None:
+        """See `Buffer.mark`."""
+        await self._execute(mark_command(name, subscription))
+
+    async def unmark(self, name: str) -> bool:
+        """See `Buffer.unmark`."""
+        return await self._execute(commands.Unmark(mark_name(name)))
+
+    async def rewind(
+        self, name: str | None = None, subscription: str = "default", max_version: int | None = None
+    ) -> int:
+        """See `Buffer.rewind`."""
+        return await self._execute(rewind_command(name, subscription, max_version))
 
     async def delete(self, ids: Any) -> int:
         """See `Buffer.delete`."""

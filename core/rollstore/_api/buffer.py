@@ -6,11 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from rollstore._api.batch_writer import BatchWriter
+from rollstore._api.changes import mark_command, mark_name, rewind_command
 from rollstore._api.handle import Handle
-from rollstore._api.lease import Lease, deliveries_of
+from rollstore._api.lease import Lease, NewValues, deliveries_of
 from rollstore._api.protocols import PathLike, Queue, Reader, Writer
 from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
 from rollstore._api.scan import ScanPlan
+from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import run
 from rollstore._batches.batch import Batch, batch_of
 from rollstore._batches.intake import WriteOptions, record_ids
@@ -23,6 +25,8 @@ from rollstore._storage.snapshot_files import full_path
 
 class Buffer(Writer, Reader, Queue):
     """A queue, replay buffer and data set in one. Get it from `rollstore.open`.
+
+    Its reads also take `fields`, the names of the fields to give, and `where`, conditions on indexed fields.
 
     Thread-safe, and picklable where the storage is shared. An unpickled or forked handle is a new handle.
     """
@@ -78,10 +82,17 @@ class Buffer(Writer, Reader, Queue):
         min_version: int | None = None,
         timeout: float | None = None,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Batch:
         handle = self._handle
         return run(
-            handle.read(make_read(handle.hooks, n, strategy, unit, min_version, seed=seed), timeout)
+            handle.read(
+                make_read(
+                    handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where
+                ),
+                timeout,
+            )
         ).batch
 
     def scan(
@@ -94,6 +105,8 @@ class Buffer(Writer, Reader, Queue):
         shard: tuple[int, int] | None = None,
         drop_last: bool = False,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Iterator[Batch]:
         handle = self._handle
         plan = ScanPlan(
@@ -104,6 +117,8 @@ class Buffer(Writer, Reader, Queue):
             shard,
             drop_last,
             handle.config.seed if seed is None else seed,
+            fields,
+            where,
         )
         return map(handle.observed, plan.batches(lambda: handle.engine))
 
@@ -120,6 +135,8 @@ class Buffer(Writer, Reader, Queue):
         min_version: int | None = None,
         partial: bool = False,
         timeout: float | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Lease:
         handle = self._handle
         read = make_read(
@@ -130,6 +147,8 @@ class Buffer(Writer, Reader, Queue):
             min_version,
             subscription=subscription_name(subscription),
             partial=partial,
+            fields=fields,
+            where=where,
         )
         delivery = run(handle.read(read, timeout), handle.give_back_unseen)
         try:
@@ -148,6 +167,8 @@ class Buffer(Writer, Reader, Queue):
         min_version: int | None = None,
         partial: bool = False,
         timeout: float | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Batch:
         handle = self._handle
         read = make_read(
@@ -158,11 +179,55 @@ class Buffer(Writer, Reader, Queue):
             min_version,
             subscription=subscription_name(subscription),
             partial=partial,
+            fields=fields,
+            where=where,
         )
         return handle.take(read, timeout)
 
     def ack(self, *leases: Lease) -> None:
         self._handle.ack(deliveries_of(leases))
+
+    def get(self, ids: Any, fields: FieldNames = None) -> Batch:
+        """The records with these ids, in this order. Ids that have left are left out, as `batch.ids`
+        shows.
+        """
+        return self._handle.get(ids, fields)
+
+    def update(self, ids: Any, columns: NewValues) -> int:
+        """Add or replace top-level fields, with one value for each id, and return how many records
+        changed.
+
+        It is all or nothing, and never waits for room. Ids that have left are ignored, and of repeated
+        ids the last wins.
+        """
+        return self._handle.update(ids, columns)
+
+    def view(self, *, fields: FieldNames = None, where: Conditions = None) -> Reader:
+        """A reader whose samples and scans have these `fields` and this `where`."""
+        return View(self, fields, where)
+
+    def mark(self, name: str, subscription: str = "default") -> None:
+        """Remember what the subscription has acknowledged, so that `rewind` can go back to it.
+
+        Until `unmark`, what it acknowledges or skips from now on stays stored, and takes no room from
+        writers.
+        """
+        self._handle.engine.execute(mark_command(name, subscription))
+
+    def unmark(self, name: str) -> bool:
+        """Forget a mark, and let go of the records that only it kept. Returns whether there was one."""
+        return self._handle.engine.execute(commands.Unmark(mark_name(name)))
+
+    def rewind(
+        self, name: str | None = None, subscription: str = "default", max_version: int | None = None
+    ) -> int:
+        """Make all that was leased, acknowledged or skipped since the mark unread, and return how many
+        came back.
+
+        The subscription's leases are void, and without a name nothing else happens. Unread records of a
+        version above `max_version` are set aside.
+        """
+        return self._handle.engine.execute(rewind_command(name, subscription, max_version))
 
     def delete(self, ids: Any) -> int:
         """Remove records, leased or not, and return how many there were."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rollstore._base.errors import RecordError
-from rollstore._format.entries import FOLLOWS_GAP, STARTS_EPISODE
+from rollstore._format.entries_2 import FOLLOWS_GAP, STARTS_EPISODE
 from rollstore._format.state.episodes import MOST_OPEN
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.flags import episode_ends

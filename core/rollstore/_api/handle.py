@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore._api.changes import change_of
 from rollstore._api.continuity import Continuity, Remember
+from rollstore._api.reads import field_names
 from rollstore._base import signals
 from rollstore._base.arguments import real_number, seconds_to_wait
 from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, RecordError, RollstoreError
@@ -24,7 +26,7 @@ from rollstore._batches.intake import WriteOptions
 from rollstore._config.config import StorageConfig, limits_of
 from rollstore._config.settings import STORED
 from rollstore._engine import commands
-from rollstore._engine.interface import Engine, Reason
+from rollstore._engine.interface import Change, Engine, Reason
 from rollstore._engine.opening import open_engine
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
@@ -57,6 +59,7 @@ class Delivery:
     engine: Engine
     lease: Any
     batch: Batch
+    ids: np.ndarray | None  # apart from the batch, whose arrays its reader may change
     ended: str | None = None
 
 
@@ -144,7 +147,9 @@ class Handle:
         self._samples_by_mass |= type(read.picker) is ByMass
         engine = self.engine
         lease, records = yield from engine.read(read, seconds_to_wait(timeout))
-        return Delivery(engine, lease, self.observed(records))
+        return Delivery(
+            engine, lease, self.observed(records), None if lease is None else records.metadata("ids").copy()
+        )
 
     def take(self, read: Read, timeout: float | None) -> Batch:
         """Interrupted before the acknowledgement, it gives the records back. After it, it returns them
@@ -176,19 +181,27 @@ class Handle:
             raise LeaseLostError(f"this lease was already {delivery.ended}")
         return delivery.ended is None
 
-    def ack(self, deliveries: Sequence[Delivery]) -> None:
+    def _change(self, delivery: Delivery, update: Any) -> Change | None:
+        if delivery.ended is not None:  # a repeat without an update is harmless, but this one would be lost
+            raise LeaseLostError(f"this lease was already {delivery.ended}, so nothing was updated")
+        return change_of(_NO_IDS if delivery.ids is None else delivery.ids, update, self.limits)
+
+    def ack(self, deliveries: Sequence[Delivery], update: Any = None) -> None:
+        """An update is for the one delivery."""
+        change = self._change(deliveries[0], update) if update is not None else None
         with signals.deferred:
             pending = [each for each in dict.fromkeys(deliveries) if self._is_open(each, "acknowledged")]
             if leases := [each.lease for each in pending if each.lease is not None]:
-                self.engine.ack(leases)
+                self.engine.ack(leases, change)
             for delivery in pending:
                 delivery.ended = "acknowledged"
 
-    def give_back(self, delivery: Delivery, reason: Reason, delay: float = 0) -> None:
+    def give_back(self, delivery: Delivery, reason: Reason, delay: float = 0, update: Any = None) -> None:
         seconds = real_number("delay", delay)
+        change = self._change(delivery, update) if update is not None else None
         with signals.deferred:
             if self._is_open(delivery, "requeued") and delivery.lease is not None:
-                self.engine.give_back(delivery.lease, reason, seconds)
+                self.engine.give_back(delivery.lease, reason, seconds, change)
             delivery.ended = "requeued"
 
     def give_back_unseen(self, delivery: Delivery) -> None:
@@ -215,6 +228,15 @@ class Handle:
         except BackendError as error:  # the ack may have landed, so raising could lose the batch
             logger.warning("Records that were taken may be delivered again: %s", error)
         return True
+
+    def get(self, ids: Any, fields: Any) -> Batch:
+        return self.observed(
+            self.engine.execute(commands.Fetch(intake.record_ids(ids), True, field_names(fields)))
+        )
+
+    def update(self, ids: Any, columns: Any) -> int:
+        change = change_of(ids, columns, self.limits)
+        return 0 if change is None else self.engine.execute(commands.Update(change))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         checked = intake.record_ids(ids)

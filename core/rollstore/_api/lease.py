@@ -1,7 +1,7 @@
 """Records that a reader holds until it says that it is done with them."""
 
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 from rollstore._api.handle import Delivery, Handle
 from rollstore._base import signals
@@ -9,6 +9,8 @@ from rollstore._base.errors import ConfigError, RollstoreError
 from rollstore._base.logs import logger
 from rollstore._base.waiting import call
 from rollstore._batches.batch import Batch
+
+NewValues = Mapping[str, Any] | Batch
 
 
 class _LeaseBase:
@@ -53,13 +55,19 @@ def deliveries_of(leases: Iterable[object]) -> list[Delivery]:
 class Lease(_LeaseBase):
     """`with` acknowledges on success, and counts a failed delivery on an exception."""
 
-    def ack(self) -> None:
-        """Finish with the records. Raises LeaseLostError if they are already being delivered again."""
-        self._handle.ack([self._delivery])
+    def ack(self, *, update: NewValues | None = None) -> None:
+        """Finish with the records. Raises LeaseLostError if they are already being delivered again.
 
-    def requeue(self, delay: float = 0) -> None:
-        """Put the records back in their place, to be delivered again after `delay` seconds."""
-        self._handle.give_back(self._delivery, "requeued", delay)
+        `update` has new fields for them, as for `Buffer.update`. Both happen or neither does.
+        """
+        self._handle.ack([self._delivery], update)
+
+    def requeue(self, delay: float = 0, *, update: NewValues | None = None) -> None:
+        """Put the records back in their place, to be delivered again after `delay` seconds.
+
+        `update` is as for `ack`.
+        """
+        self._handle.give_back(self._delivery, "requeued", delay, update)
 
     def __enter__(self) -> Self:
         return self
@@ -71,13 +79,15 @@ class Lease(_LeaseBase):
 class AsyncLease(_LeaseBase):
     """A `Lease` for coroutines."""
 
-    async def ack(self) -> None:
+    async def ack(self, *, update: NewValues | None = None) -> None:
         """See `Lease.ack`."""
-        await call(self._delivery.engine.does_io, self._handle.ack, [self._delivery])
+        await call(self._delivery.engine.does_io, self._handle.ack, [self._delivery], update)
 
-    async def requeue(self, delay: float = 0) -> None:
+    async def requeue(self, delay: float = 0, *, update: NewValues | None = None) -> None:
         """See `Lease.requeue`."""
-        await call(self._delivery.engine.does_io, self._handle.give_back, self._delivery, "requeued", delay)
+        await call(
+            self._delivery.engine.does_io, self._handle.give_back, self._delivery, "requeued", delay, update
+        )
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,6 +8,7 @@ import numpy as np
 
 from rollstore._api.protocols import Reader
 from rollstore._api.reads import StrategySpec, UnitSpec
+from rollstore._api.view import Conditions, FieldNames, View, given
 from rollstore._base.arguments import real_number, seconds_to_wait, whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.waiting import Deadline
@@ -63,6 +64,8 @@ class _Mix(Reader):
         min_version: int | None = None,
         timeout: float | None = None,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Batch:
         deadline = Deadline(seconds_to_wait(timeout))
         with self._lock:
@@ -80,6 +83,7 @@ class _Mix(Reader):
                     min_version=min_version,
                     timeout=deadline.left,
                     seed=own_seed,
+                    **given(fields, where),
                 )
                 parts[source] = columns_of(batch).with_columns(columns_of(batch).columns)
         return self._joined(parts)
@@ -94,6 +98,8 @@ class _Mix(Reader):
         shard: tuple[int, int] | None = None,
         drop_last: bool = False,
         seed: int | None = None,
+        fields: FieldNames = None,
+        where: Conditions = None,
     ) -> Iterator[Batch]:
         """Ends with the first reader that runs out, since the shares could not hold after that."""
         size, shares = whole_number("batch_size", batch_size), _Shares(self._shares)
@@ -105,7 +111,9 @@ class _Mix(Reader):
         )
         # With drop_last, each reader must give all ranks equally many records.
         even = drop_last and shard is not None
-        order: dict[str, Any] = {"shuffle": shuffle, "epochs": epochs, "shard": shard, "seed": seed}
+        order: dict[str, Any] = {"shuffle": shuffle, "epochs": epochs, "shard": shard, "seed": seed} | given(
+            fields, where
+        )
         scans = [
             reader.scan(max(int(share * size), 1), offset=int(start), drop_last=even, **order)
             for reader, share, start in zip(self._readers, self._shares, offsets, strict=True)
@@ -134,6 +142,9 @@ class _Mix(Reader):
         checked = intake.finite_priorities(priorities, len(own_ids))
         for source in np.unique(sources):
             self._readers[source].update_priorities(own_ids[sources == source], checked[sources == source])
+
+    def view(self, *, fields: FieldNames = None, where: Conditions = None) -> View:
+        return View(self, fields, where)
 
     def _joined(self, parts: dict[int, ColumnSet]) -> Batch:
         for source, part in parts.items():

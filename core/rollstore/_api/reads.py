@@ -1,6 +1,6 @@
 """Checks the arguments of `sample` and `lease`, and looks up strategies and units by name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rollstore import units
@@ -10,10 +10,12 @@ from rollstore._base.names import build, unknown
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import Hooks
 from rollstore._format.state.records import NO_VERSION
+from rollstore._records.projection import Fields
 from rollstore._selection import pickers
 from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
 from rollstore._selection.units import NStepReturns, Unit, WholeEpisodes, WholeGroups, Windows
+from rollstore._selection.where import parse_where
 from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Strategy, Uniform
 
 StrategySpec = (
@@ -52,6 +54,8 @@ def make_read(
     subscription: str | None = None,
     partial: Any = False,
     seed: Any = None,
+    fields: Any = None,
+    where: Any = None,
 ) -> Read:
     if type(n) is not int or not 0 < n < 2**62:
         n = whole_number("n", n)
@@ -63,7 +67,26 @@ def make_read(
     if subscription is not None and found.leased_as is None:
         raise ConfigError(f"{unit!r} cannot be leased, because its units overlap: use sample")
     seed = None if seed is None else whole_number("seed", seed, least=0)
-    return Read(n, picker, found, min_version, subscription, bool(partial), seed)
+    return Read(
+        n,
+        picker,
+        found,
+        min_version,
+        subscription,
+        bool(partial),
+        seed,
+        field_names(fields),
+        parse_where(where),
+    )
+
+
+def field_names(given: Any) -> Fields:
+    if given is None:
+        return None
+    names = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+    if not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"fields takes a list of names, got {given!r}")
+    return names
 
 
 def subscription_name(given: Any) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from rollstore._api.reads import field_names
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._engine.commands import Fetch, ListIds
 from rollstore._engine.interface import Engine
 from rollstore._records.column_set import ColumnSet
+from rollstore._selection.where import parse_where
 
 
 class ScanPlan:
@@ -25,7 +27,10 @@ class ScanPlan:
         shard: Any,
         drop_last: bool,
         seed: Any,
+        fields: Any,
+        where: Any,
     ) -> None:
+        self._fields, self._where = field_names(fields), parse_where(where)
         self._batch_size = whole_number("batch_size", batch_size)
         self._epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
         self._offset = whole_number("offset", offset, least=0)
@@ -42,7 +47,7 @@ class ScanPlan:
 
     def batches(self, engine: Callable[[], Engine]) -> Iterator[ColumnSet]:
         """It asks for the engine each time, since a fork brings a new one."""
-        stored = engine().execute(ListIds())
+        stored = engine().execute(ListIds(self._where))
         own, size = stored[self._rank :: self._world], self._batch_size
         # With drop_last every rank gets as many batches, or a collective step would hang.
         per_epoch = len(stored) // self._world // size * size if self._drop_last else len(own)
@@ -56,10 +61,10 @@ class ScanPlan:
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
             while len(left) and budget >= (size if self._drop_last else 1):
-                parts = [engine().execute(Fetch(left[:size], self._shuffle))]
+                parts = [engine().execute(Fetch(left[:size], self._shuffle, self._fields))]
                 left = left[size:]
                 while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
-                    parts.append(engine().execute(Fetch(left[:lacking], self._shuffle)))
+                    parts.append(engine().execute(Fetch(left[:lacking], self._shuffle, self._fields)))
                     left = left[lacking:]
                 batch = parts[0] if len(parts) == 1 else ColumnSet.join(parts)
                 budget -= size

@@ -63,15 +63,17 @@ def _with_rates(buffer: Buffer, interval: float) -> Iterator[dict[str, Any]]:
 def _overview(figures: dict[str, Any]) -> "RenderableType":
     from rich.console import Group
 
-    subscriptions = [(name, *counts.values()) for name, counts in figures["subscriptions"].items()]
-    statuses = [status.replace("_", " ") for status in next(iter(figures["subscriptions"].values()), ())]
+    statuses = list(max(figures["subscriptions"].values(), key=len, default=()))
+    subscriptions = [
+        (name, *(counts.get(s, 0) for s in statuses)) for name, counts in figures["subscriptions"].items()
+    ]
     totals = [("total", *figures["totals"].values())]
     if rates := figures.get("rates"):
         totals.append(("per second", *(f"{rate:,.{0 if rate >= 10 else 1}f}" for rate in rates.values())))
     return Group(
         table(_facts(figures)),
         "",
-        table(subscriptions, ["subscription", *statuses]),
+        table(subscriptions, ["subscription", *(status.replace("_", " ") for status in statuses)]),
         "",
         table(totals, ["", *figures["totals"]]),
     )
@@ -93,6 +95,8 @@ def _facts(figures: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "stream", f"{figures['stream']}, writers: {figures['writers']}"
     if figures["waiting_writes"]:
         yield "waiting writes", figures["waiting_writes"]
+    for name, kept in figures["marks"].items():
+        yield f"mark {name}", f"keeps {kept['records']:,} records, {decimal(kept['bytes'])}"
 
 
 def _out_of(used: int, bound: int | None, shown: Any) -> str:

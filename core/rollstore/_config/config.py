@@ -42,7 +42,7 @@ _HANDLE_SETTINGS: dict[str, Any] = {
 class StorageConfig:
     """The checked settings of one handle; docs/configuration.md says what each means.
 
-    The settings from `capacity` to `max_uses` are stored with the buffer. None inherits the stored value,
+    The settings from `capacity` to `indexed` are stored with the buffer. None inherits the stored value,
     which for a new buffer is the default.
     """
 
@@ -69,6 +69,8 @@ class StorageConfig:
     samples_per_insert: float | None = None
     sample_tolerance: float | None = None
     max_uses: int | None = None
+    wait_for: Mapping[str, Sequence[str]] | None = None
+    indexed: Sequence[str] | None = None
 
     seed: int | None = None
     hooks: Sequence[Any] = ()

@@ -36,9 +36,15 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
         if name not in STORED:
             raise ConfigError(unknown("stored setting", name, STORED))
         result[name] = None if value is None else convert(name, value, STORED[name])
-    for name in ("subscriptions", "required_fields"):
+    for name in ("subscriptions", "required_fields", "indexed"):
         if result.get(name):
             result[name] = tuple(sorted(set(result[name])))
+    if result.get("wait_for"):
+        result["wait_for"] = {
+            name: tuple(sorted(set(names))) for name, names in result["wait_for"].items() if names
+        }
+    for name in {"_version", "_priority"}.intersection(result.get("indexed") or ()):
+        raise ConfigError(f"indexed cannot hold {name!r}: where= takes it as the metadata, without any index")
     if result.get("fields"):
         result["fields"] = {name: _declaration(name, text) for name, text in result["fields"].items()}
     return result

@@ -6,15 +6,21 @@ import msgspec
 import numpy as np
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.names import unknown
 from rollstore._base.waiting import T
 from rollstore._config import shares
-from rollstore._engine import snapshots
-from rollstore._engine.interface import Command
+from rollstore._engine import snapshots, updating
+from rollstore._engine.describing import describe_all
+from rollstore._engine.interface import Change, Command
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.stats import merged_stats, stats_of
-from rollstore._format import entries
-from rollstore._format.state.records import ASIDE, Records
+from rollstore._format import entries, entries_2
+from rollstore._format.state.records import Records
+from rollstore._format.state.state import Refusal
+from rollstore._format.state.subscriptions import ASIDE
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.projection import Fields
+from rollstore._selection.where import EVERYTHING, Where, matcher
 from rollstore._tables.table import NO_ROWS
 
 
@@ -58,14 +64,88 @@ class Requeue(Delete):
         return engine.session.count(entries.Requeue(self.ids))
 
 
+class Update(Command[int]):
+    change: Change
+    only_check: bool = False
+
+    def run(self, engine: LocalEngine) -> int:
+        if self.only_check:
+            return len(updating.plan(engine.replica, engine.limits, self.change)[0].ids)
+        return updating.apply(engine.session, engine.limits, self.change)
+
+    def for_shards(self, shards: int) -> dict[int, Command[int]]:
+        return {
+            shard: Update(part, self.only_check) for shard, part in self.change.for_shards(shards).items()
+        }
+
+    def rehearsal(self) -> Command[int] | None:
+        return None if self.only_check else Update(self.change, only_check=True)
+
+    def merged(self, results: list[int]) -> int:
+        return sum(results)
+
+
+class Mark(Command[None]):
+    name: str
+    subscription: str
+
+    def run(self, engine: LocalEngine) -> None:
+        _check_mark(engine, self.subscription, None)
+        if engine.session.count(entries_2.Mark(self.subscription, self.name)) == Refusal.VOID:
+            _check_mark(engine, self.subscription, None)
+
+
+class Unmark(Command[bool]):
+    name: str
+
+    def run(self, engine: LocalEngine) -> bool:
+        return (
+            engine.current_state().records.has_marks and engine.session.count(entries_2.Unmark(self.name)) > 0
+        )
+
+    def merged(self, results: list[bool]) -> bool:
+        return any(results)
+
+
+class Rewind(Command[int]):
+    name: str | None
+    subscription: str
+    max_version: int | None
+    only_check: bool = False
+
+    def run(self, engine: LocalEngine) -> int:
+        entry = entries_2.Rewind(self.subscription, self.name, self.max_version)
+        while True:
+            _check_mark(engine, self.subscription, self.name)
+            if (count := 0 if self.only_check else engine.session.count(entry)) != Refusal.VOID:
+                return count
+
+    def rehearsal(self) -> Command[int] | None:
+        return None if self.only_check else msgspec.structs.replace(self, only_check=True)
+
+    def merged(self, results: list[int]) -> int:
+        return sum(results)
+
+
+def _check_mark(engine: LocalEngine, subscription: str, name: str | None) -> None:
+    subscriptions = engine.current_state().records.subscriptions
+    if subscription not in subscriptions:
+        raise ConfigError(unknown("subscription", subscription, subscriptions))
+    names = marks.serials if (marks := subscriptions[subscription].marks) else {}
+    if name is not None and name not in names:
+        known = ", ".join(map(repr, names)) or "none"
+        raise ConfigError(f"the subscription {subscription!r} has no mark {name!r}; it has {known}")
+
+
 class Fetch(_AboutRecords[ColumnSet]):
     """Those of the records that are still stored, without counting a use."""
 
     cache: bool
+    fields: Fields = None
 
     def run(self, engine: LocalEngine) -> ColumnSet:
         engine.replica.sync()
-        return engine.reading.look(lambda records: records.table.find_living(self.ids), self.cache)
+        return engine.reading.look(lambda records: records.find_present(self.ids), self.cache, self.fields)
 
     def merged(self, results: list[ColumnSet]) -> ColumnSet:
         joined = ColumnSet.join(results)
@@ -90,10 +170,16 @@ class ListSetAside(Command[ColumnSet]):
 class ListIds(Command[np.ndarray]):
     """Of the records that a scan sees, oldest first."""
 
+    where: Where = EVERYTHING
+
     def run(self, engine: LocalEngine) -> np.ndarray:
-        records = engine.current_state().records
+        engine.replica.sync()
+        if self.where:
+            engine.reading.prepare_notes(self.where)
+        records = engine.replica.state.records
         rows = records.table.living()
-        return records.table.ids[rows[records.visible(rows)]]  # type: ignore[no-any-return]
+        rows = rows[records.visible(rows)]
+        return records.table.ids[rows[matcher(records, self.where)(rows)] if self.where else rows]  # type: ignore[no-any-return]
 
     def merged(self, results: list[np.ndarray]) -> np.ndarray:
         return np.sort(np.concatenate(results))
@@ -131,6 +217,7 @@ class Reconfigure(Command[None]):
         state = engine.current_state()
         while engine.session.count(entries.Configure(state.revision, state.settings.changed(self.changes))):
             state = engine.replica.state  # another handle changed the settings first
+        describe_all(engine.session)
 
     def for_shards(self, shards: int) -> dict[int, Command[None]]:
         return dict.fromkeys(range(shards), Reconfigure(shares.share_of(self.changes, shards)))

@@ -24,6 +24,18 @@ class Found(NamedTuple):
     batch: ColumnSet
 
 
+class Change(NamedTuple):
+    """New values for some fields of the records with these ids."""
+
+    ids: np.ndarray
+    values: ColumnSet
+
+    def for_shards(self, shards: int) -> "dict[int, Change]":
+        own_ids, owners = np.divmod(self.ids, shards)
+        indices = {shard: np.flatnonzero(owners == shard) for shard in np.unique(owners).tolist()}
+        return {shard: Change(own_ids[own], self.values.take(own)) for shard, own in indices.items()}
+
+
 class Command(msgspec.Struct, Generic[T]):
     """An operation that never waits, as plain data. So it runs the same here, in a server and on shards."""
 
@@ -36,6 +48,10 @@ class Command(msgspec.Struct, Generic[T]):
     def for_shards(self, shards: int) -> "dict[int, Command[T]]":
         """What each shard has to run. By default all run the same."""
         return dict.fromkeys(range(shards), self)
+
+    def rehearsal(self) -> "Command[Any] | None":
+        """What to run on every shard first, if one could refuse after another has changed something."""
+        return None
 
     def merged(self, results: list[T]) -> T:
         """One result from those of the shards, in which the ids are already those of the whole buffer."""
@@ -75,10 +91,12 @@ class Engine(ABC):
     def execute(self, command: Command[T]) -> T: ...
 
     @abstractmethod
-    def ack(self, leases: Sequence[Any]) -> None: ...
+    def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:
+        """With a change, it does both or neither. A RecordError leaves the leases held."""
 
     @abstractmethod
-    def give_back(self, lease: Any, reason: Reason, delay: float) -> None: ...
+    def give_back(self, lease: Any, reason: Reason, delay: float, change: Change | None = None) -> None:
+        """With a change, as `ack`."""
 
     @abstractmethod
     def change_writers(self, change: int) -> int: ...

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from rollstore._base import signals
-from rollstore._base.errors import LeaseLostError, RollstoreError
+from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Steps, T
-from rollstore._engine.interface import Command, Engine, Found, Reason
+from rollstore._engine import updating
+from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._engine.reading import Reading
 from rollstore._engine.session import Session
 from rollstore._engine.stage import Staging
@@ -54,26 +55,34 @@ class LocalEngine(Engine):
         with self.session:
             return command.run(self)
 
-    def _settle(self, leases: Sequence[int], entry: entries.Entry) -> None:
+    def _settle(
+        self, leases: Sequence[int], entry: entries.Ack | entries.GiveBack, change: Change | None
+    ) -> None:
         session = self.session
-        lost = session.count(entry) != 0
+        lost = (
+            session.count(entry) if change is None else updating.apply(session, self.limits, change, entry)
+        ) != 0
         session.leases -= set(leases) - session.on_record.leases.keys()
         if lost:
             raise LeaseLostError(
                 f"a lease on {session.name!r} is no longer held, so its records are delivered again. "
-                f"That happens when a handle is silent for lease_seconds={self.settings.lease_seconds:g}"
+                f"That happens when a handle is silent for lease_seconds={self.settings.lease_seconds:g}, "
+                "and at a rewind"
             )
 
-    def ack(self, leases: Sequence[Any]) -> None:
+    def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:
         with self.session:
-            self._settle(leases, entries.Ack(list(leases)))
+            self._settle(leases, entries.Ack(list(leases)), change)
 
-    def give_back(self, lease: Any, reason: Reason, delay: float) -> None:
+    def give_back(self, lease: Any, reason: Reason, delay: float, change: Change | None = None) -> None:
         with self.session:
             try:
-                self._settle([lease], entries.GiveBack(lease, reason, delay))
-            finally:
+                self._settle([lease], entries.GiveBack(lease, reason, delay), change)
+            except RecordError:
+                raise
+            except BaseException:
                 self.session.leases.discard(lease)  # if the entry did not land, the next heartbeat lets it go
+                raise
 
     def change_writers(self, change: int) -> int:
         session = self.session

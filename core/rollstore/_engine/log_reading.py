@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from rollstore._base.errors import RollstoreError
 from rollstore._format import envelope
-from rollstore._format.entries import Checkpoint, Header, decode_header
+from rollstore._format.entries import Checkpoint
+from rollstore._format.headers import Header, decode_header
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
 

@@ -14,7 +14,8 @@ from rollstore._engine.repacking import Repacking
 from rollstore._engine.replica import NextHeader, RecordsRemoved, Replica
 from rollstore._engine.timers import Timers
 from rollstore._format import entries, envelope
-from rollstore._format.entries import Checkpoint, Header, chunk_keys
+from rollstore._format.entries import Checkpoint, chunk_keys
+from rollstore._format.headers import Header, encode_header
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 from rollstore._payloads.interface import MissingChunk
@@ -35,7 +36,7 @@ class LoggedReplica(Replica):
         self, backend: Backend, caller: Caller, timers: Timers, served: bool, cache_bytes: int
     ) -> None:
         super().__init__(backend, caller, timers)
-        self.compaction, self._repacking = Compaction(backend, caller), Repacking()
+        self.compaction, self.repacking = Compaction(backend, caller), Repacking()
         self._new_payloads = functools.partial(
             StoredPayloads, backend=backend, caller=caller, cache_bytes=cache_bytes, lends=served
         )
@@ -55,7 +56,7 @@ class LoggedReplica(Replica):
         self._own = EntryId(header.handle, header.sequence)
         keyed = dict(zip(chunk_keys(*self._own, len(chunks)), chunks, strict=True))
         version = max(self.state.format, header.entry.needs_format(), least_version)
-        data = entries.encode_header(header, version)
+        data = encode_header(header, version)
         while (page := self._send(data, keyed)) is None:
             self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
         self._follow(page, until=data)
@@ -90,7 +91,7 @@ class LoggedReplica(Replica):
         try:
             # Repacking needs format 2, and a reader must not lock an older release out.
             if self.state.format > 1 or isinstance(after, entries.Write | entries.Delete):
-                self._repacking.run_if_due(self, self.payloads, next_header)
+                self.repacking.run_if_due(self, self.payloads, next_header)
             if self.compaction.is_due(self.state, self._own_position):
                 self._checkpoint(next_header)
             self.compaction.drop_own()
@@ -98,7 +99,7 @@ class LoggedReplica(Replica):
             logger.warning("Could not free space, and will try again: %s", error)
 
     def compact(self, next_header: NextHeader) -> None:
-        self._repacking.run_if_due(self, self.payloads, next_header, asked=True)
+        self.repacking.run_if_due(self, self.payloads, next_header, asked=True)
         self._checkpoint(next_header)
         self.caller.call_once(self.backend.shrink)
 

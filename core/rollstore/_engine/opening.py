@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from typing import Any
 
 from rollstore._base.errors import ConfigError, FullError, RollstoreError
 from rollstore._base.logs import logger
@@ -75,9 +76,11 @@ def open_engine(
     return engine
 
 
-def check_on_their_own(settings: dict[str, object]) -> None:
+def check_on_their_own(settings: dict[str, Any]) -> None:
     """Refuse, before any file is made, what is wrong whatever the stored settings are."""
-    Settings().changed({"on_full": "evict"} | settings)
+    Settings().changed(
+        {"on_full": "evict", "subscriptions": (*(settings.get("wait_for") or ()), "")} | settings
+    )
 
 
 def join_buffer(engine: LocalEngine, config: StorageConfig, snapshot: str | None) -> None:

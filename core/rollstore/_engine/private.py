@@ -3,7 +3,7 @@
 from rollstore._base.errors import CorruptionError
 from rollstore._engine.replica import NextHeader, Replica
 from rollstore._engine.timers import Timers
-from rollstore._format.entries import Header
+from rollstore._format.headers import Header
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Outcome
 from rollstore._payloads.memory import MemoryPayloads

@@ -10,19 +10,24 @@ import numpy as np
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
 from rollstore._base.names import unknown
 from rollstore._base.waiting import Deadline, Steps
+from rollstore._engine.describing import describe_all
 from rollstore._engine.interface import Found
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
 from rollstore._format import entries
+from rollstore._format.entries_2 import Skip
 from rollstore._format.rules.deliveries import stale_rows
-from rollstore._format.state.records import READY, Records, shown_versions
-from rollstore._format.state.selections import Selection, for_lease
+from rollstore._format.state.records import Records, shown_versions
+from rollstore._format.state.selections import Filter, Selection, for_lease
+from rollstore._format.state.subscriptions import READY
 from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
+from rollstore._records.projection import Fields, projected, top_level
 from rollstore._selection.decision import Status, explain, gives_up, least_units, status_of
 from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
 from rollstore._selection.sampling import for_sample, usable
+from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
 
@@ -71,20 +76,47 @@ class Reading:
 
     def survey(self, read: Read) -> tuple[Selection, Status]:
         """What the read may pick from now. For a lease, it first skips the stale records."""
-        while True:
-            state = self._replica.state
-            records = state.records
-            if read.subscription is None:
-                wanted = for_sample(records, read.min_version, state.settings.max_uses)
-                break
-            if (subscription := records.subscriptions.get(read.subscription)) is None:
-                raise ConfigError(unknown("subscription", read.subscription, records.subscriptions))
-            if read.min_version is None or not len(stale_rows(state, subscription, read.min_version)):
-                wanted = for_lease(records, subscription)
-                break
-            self._session.commit(_claim_of(read, 0, 0))
-        selection = read.unit.select(records, wanted, usable(records, read.min_version))
+        if read.where or read.leasing:
+            self.prepare_notes(read.where)
+        wanted = (
+            self._for_sample(read) if read.subscription is None else self._for_lease(read, read.subscription)
+        )
+        state = self._replica.state
+        selection = read.unit.select(state.records, wanted, usable(state.records, read.min_version))
         return selection, status_of(state, self._session.handle, read, int(selection.count()))
+
+    def prepare_notes(self, where: Where) -> None:
+        """Make sure that every record can be tested by these conditions."""
+        describe_all(self._session)
+        check_indexed(where, self._replica.state.settings.indexed)
+
+    def _for_sample(self, read: Read) -> Filter:
+        state = self._replica.state
+        wanted = for_sample(state.records, read.min_version, state.settings.max_uses)
+        return narrowed(wanted, state.records, read.where) if read.where else wanted
+
+    def _for_lease(self, read: Read, name: str) -> Filter:
+        while True:
+            state, records = self._replica.state, self._replica.state.records
+            if (subscription := records.subscriptions.get(name)) is None:
+                raise ConfigError(unknown("subscription", name, records.subscriptions))
+            check_indexed(read.where, state.settings.indexed)
+            stale = (
+                NO_ROWS if read.min_version is None else stale_rows(records, subscription, read.min_version)
+            )
+            if not read.where:
+                if not len(stale):
+                    return for_lease(records, subscription)
+                self._session.commit(_claim_of(read, 0, 0))
+            elif state.format > 1 and len(stale := stale[matcher(records, read.where)(stale)]):
+                self._session.commit(Skip(name, records.table.ids[stale]))
+            else:  # format 1 can skip only all stale records or none, and a read must not upgrade it
+                fresh = (
+                    ()
+                    if state.format > 1 or read.min_version is None
+                    else [Condition("_version", "fresh", (read.min_version,))]
+                )
+                return narrowed(for_lease(records, subscription), records, Where((*read.where, *fresh)))
 
     def source(self, read: Read, selection: Selection, available: int) -> Source:
         max_uses, allowance = self._replica.state.settings.max_uses, None
@@ -99,7 +131,8 @@ class Reading:
     def _try_lease(self, read: Read, last_try: bool) -> Found | Status:
         session, picker = self._session, read.picker
         if (
-            read == Read(read.n, picker, subscription=read.subscription, partial=read.partial)
+            read
+            == Read(read.n, picker, subscription=read.subscription, partial=read.partial, fields=read.fields)
             and picker.oldest_first
         ):
             session.run_timers()
@@ -108,7 +141,7 @@ class Reading:
             if (
                 known
                 and known.counts[READY] >= read.n
-                and (found := self._claim(_claim_of(read, read.n, read.n), None))
+                and (found := self._claim(read, _claim_of(read, read.n, read.n), None))
             ):
                 return found
         session.catch_up()
@@ -117,17 +150,17 @@ class Reading:
             if not (least := least_units(read, status, last_try)):
                 return status
             claim, picks = _claim_of(read, least, read.n), None
-            if not picker.oldest_first:
+            if read.where or not picker.oldest_first:
                 most = min(read.n * (1 if picker.sees_all else _CANDIDATES_PER_PICK), status.available)
                 picks = picker.pick(self.source(read, selection, status.available), most)
                 if len(picks.anchors) < least:
                     status.available = len(picks.anchors)
                     return status
                 claim.candidates = selection.records.table.ids[picks.anchors]
-            if found := self._claim(claim, picks):
+            if found := self._claim(read, claim, picks):
                 return found
 
-    def _claim(self, claim: entries.Claim, picks: Picks | None) -> Found | None:
+    def _claim(self, read: Read, claim: entries.Claim, picks: Picks | None) -> Found | None:
         session = self._session
         lease, _ = session.commit(claim)
         held = session.on_record.leases.get(lease)
@@ -137,9 +170,9 @@ class Reading:
         session.keep_alive()
         try:
             rows = self._replica.state.records.table.find(held.ids)
-            if rows.min() == GONE:
+            if rows.min() == GONE or (read.where and not self._still_match(read.where, rows)):
                 raise RecordsRemoved
-            batch = self._described(self._replica.gather(rows, None, cache=False), rows, held.unit_sizes)
+            batch = self._described(self._gather(rows, read.fields, cache=False), rows, held.unit_sizes)
         except BaseException as error:
             session.leases.discard(lease)
             # Damage counts as a failed delivery, so that max_deliveries can clear it out of the way.
@@ -156,6 +189,14 @@ class Reading:
             ]
             _attach_odds(batch, Picks(won, *odds), held.unit_sizes)
         return Found(lease, batch)
+
+    def _still_match(self, where: Where, rows: np.ndarray) -> bool:
+        """An update may have landed between the pick and the claim."""
+        check_indexed(where, self._replica.state.settings.indexed)
+        return bool(matcher(self._replica.state.records, where)(rows).all())
+
+    def _gather(self, rows: np.ndarray, fields: Fields, cache: bool) -> ColumnSet:
+        return projected(self._replica.gather(rows, top_level(fields), cache), fields)
 
     def _try_sample(self, read: Read) -> Found | Status:
         session = self._session
@@ -191,7 +232,10 @@ class Reading:
         shared = self._replica.state.settings.shares_samples
         rows, unit_sizes = selection.members(picks.anchors)
         batch = read.unit.assemble(
-            selection.records, rows, lambda some, fields: self._replica.gather(some, fields, True)
+            selection.records,
+            rows,
+            lambda some, fields: self._replica.gather(some, fields, True),
+            read.fields,
         )
         if not shared:
             self._count_own_uses(rows)
@@ -208,11 +252,11 @@ class Reading:
         np.add.at(self.own_uses.array(), rows, _ONE)
         self._replica.state.records.indexes.touch(rows, USES)
 
-    def look(self, find: Callable[[Records], np.ndarray], cache: bool) -> ColumnSet:
+    def look(self, find: Callable[[Records], np.ndarray], cache: bool, fields: Fields = None) -> ColumnSet:
         """The records in the rows that `find` gives, without counting a use."""
         while len(rows := find(self._replica.state.records)):
             with contextlib.suppress(RecordsRemoved):
-                return self._described(self._replica.gather(rows, None, cache), rows, None)
+                return self._described(self._gather(rows, fields, cache), rows, None)
         return no_records()
 
     def _described(self, batch: ColumnSet, rows: np.ndarray, unit_sizes: np.ndarray | None) -> ColumnSet:
@@ -240,7 +284,9 @@ class Reading:
 
 def _claim_of(read: Read, least: int, most: int) -> entries.Claim:
     assert read.subscription is not None and read.unit.leased_as is not None
-    return entries.Claim(read.subscription, read.unit.leased_as, least, most, read.min_version)
+    return entries.Claim(
+        read.subscription, read.unit.leased_as, least, most, None if read.where else read.min_version
+    )
 
 
 def _attach_odds(batch: ColumnSet, picks: Picks, unit_sizes: np.ndarray | None) -> None:

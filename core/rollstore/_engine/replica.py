@@ -12,6 +12,7 @@ from rollstore._base.waiting import Changes
 from rollstore._engine.timers import Timers
 from rollstore._engine.watcher import Watcher
 from rollstore._format import entries
+from rollstore._format.headers import Header
 from rollstore._format.rules import replay
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Observer, Outcome, State
@@ -22,7 +23,7 @@ from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk
 from rollstore._tables.table import Rows
 
-NextHeader = Callable[[entries.Entry], entries.Header]
+NextHeader = Callable[[entries.Entry], Header]
 """Numbers an entry as the next of some session."""
 
 
@@ -53,7 +54,7 @@ class Replica(Observer, ABC):
         """Bring the state up to date."""
 
     @abstractmethod
-    def append(self, header: entries.Header, chunks: list[Chunk]) -> Outcome:
+    def append(self, header: Header, chunks: list[Chunk]) -> Outcome:
         """Add an entry to the log, and bring the state up to it."""
 
     @abstractmethod
@@ -92,12 +93,14 @@ class Replica(Observer, ABC):
         if self.timers.note_look(self.state):
             self.watcher.start(self.timers.look_interval(self.state))
 
-    def _apply(self, header: entries.Header, version: int) -> Outcome:
+    def _apply(self, header: Header, version: int) -> Outcome:
         outcome = replay.apply(self.state, header, version)
         if version == self.state.format:
             self.timers.hear(header.handle)
         if type(header.entry) is entries.Configure:
             self.timers.start_all(self.state)
+        elif self.state.settings.wait_for:
+            self.timers.start(self.state, "waiting", self.state.progress)
         return outcome
 
     def adopt(self, state: State) -> None:
@@ -117,6 +120,9 @@ class Replica(Observer, ABC):
 
     def admitted(self, entry_id: EntryId, rows: slice) -> None:
         self.payloads.admit(entry_id, rows)
+
+    def updated(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
+        self.payloads.patch(rows, among, fields)
 
     def removing(self, rows: Rows) -> None:
         self.payloads.release(rows)

@@ -13,6 +13,7 @@ from rollstore._base.logs import logger
 from rollstore._base.waiting import Deadline, UntilChange
 from rollstore._engine.replica import Replica
 from rollstore._format import entries
+from rollstore._format.headers import Header
 from rollstore._format.state.state import HandleState, Outcome, Refusal
 from rollstore._records.column_set import ColumnSet
 
@@ -71,15 +72,13 @@ class Session:
         """What the log says about this handle."""
         return self.replica.state.handles.get(self.handle) or HandleState()
 
-    def header(self, entry: entries.Entry) -> entries.Header:
+    def header(self, entry: entries.Entry) -> Header:
         self.sequence += 1
-        return entries.Header(
-            self.handle, self.sequence, min(self.parked) if self.parked else self.sequence, entry
-        )
+        return Header(self.handle, self.sequence, min(self.parked) if self.parked else self.sequence, entry)
 
     def _append(self, entry: entries.Entry, batch: ColumnSet | None) -> Outcome:
         replica = self.replica
-        chunks = [] if batch is None else replica.payloads.put(entry, batch)
+        entry, chunks = (entry, []) if batch is None else replica.payloads.put(entry, batch)
         while (outcome := replica.append(self.header(entry), chunks)) is Refusal.OUTDATED:
             pass  # another handle upgraded the buffer first
         return outcome

@@ -1,7 +1,8 @@
 """Saves a buffer to one file, and starts a buffer on any storage from such a file.
 
-The records are copied first, a part at a time, and the state last. So the snapshot shows the moment at
-which it ends, and writers are held up only for the last few records.
+The records are copied first, a part at a time, then again those that were updated meanwhile, and the
+state last. So the snapshot shows the moment at which it ends, and writers are held up only for the last
+few records.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ class _Copier:
     def __init__(self, session: Session, file: IO[bytes]) -> None:
         self._session, self._replica, self._file = session, session.replica, file
         self.next_id = 0
+        self._parts: list[tuple[int, int]] = []  # the first id of each, and how many updates there had been
 
     def next_rows(self) -> np.ndarray:
         """The living rows of the next part."""
@@ -41,7 +43,7 @@ class _Copier:
         if start < table.end:
             start += int(table.alive[start : table.end].argmax())
         rows = start + np.flatnonzero(table.alive[start : min(start + _PART_RECORDS, table.end)])
-        return rows[: int(sizes[rows].cumsum().searchsorted(_PART_BYTES)) + 1]
+        return _one_part(rows, sizes[rows])
 
     def copy_up_to(self, goal: int) -> None:
         while self.next_id < goal:
@@ -51,8 +53,27 @@ class _Copier:
                     return
                 ids = self._replica.state.records.table.ids[rows]
                 batch = self._replica.gather(rows, None, cache=False)
+                self._parts.append((int(ids[0]), self._replica.state.updates))
             write_records(self._file, ids, batch)
             self.next_id = int(ids[-1]) + 1
+
+    def copy_updated(self) -> None:
+        """Write those records again that have been updated since they were copied."""
+        state, records = self._replica.state, self._replica.state.records
+        if not self._parts or state.updates == self._parts[0][1]:
+            return
+        rows, (first_ids, updates) = records.table.living(), np.array(self._parts).T
+        rows = rows[
+            records.track_updates()[rows]
+            > updates[first_ids.searchsorted(records.table.ids[rows], "right") - 1]
+        ]
+        while len(some := _one_part(rows, records.size[rows[:_PART_RECORDS]])):
+            write_records(self._file, records.table.ids[some], self._replica.gather(some, None, cache=False))
+            rows = rows[len(some) :]
+
+
+def _one_part(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return rows[: min(int(sizes.cumsum().searchsorted(_PART_BYTES)) + 1, len(sizes))]
 
 
 def save(session: Session, reading: Reading, path: str) -> None:
@@ -69,13 +90,16 @@ def save(session: Session, reading: Reading, path: str) -> None:
             with contextlib.suppress(RecordsRemoved):
                 copier.copy_up_to(goal)
         with session:
-            while copier.next_id < replica.state.next_id:
+            late_at = file.tell()
+            while True:
                 with contextlib.suppress(RecordsRemoved):
                     copier.copy_up_to(replica.state.next_id)
+                    copier.copy_updated()
+                    break
             state = replica.state
             own_uses = reading.own_uses[state.records.table.living()]
             closing = Closing(checkpoint.dump(state), own_uses, json.dumps(reading.rng.bit_generator.state))
-            version = state.format
+            closing.late_at, version = late_at if state.updates else None, state.format
         write_closing(file, closing, version)
 
 

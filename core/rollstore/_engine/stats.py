@@ -3,10 +3,12 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rollstore._config import shares
-from rollstore._format.state.records import ASIDE, DELAYED, LEASED, NO_VERSION, READY
+from rollstore._format.state.records import KEPT, NO_VERSION, Records
 from rollstore._format.state.state import State
+from rollstore._format.state.subscriptions import ASIDE, DELAYED, LEASED, READY, WAITING, Subscription
 from rollstore._selection.decision import whole_stream
 
 _STATUSES = {"ready": READY, "leased": LEASED, "delayed": DELAYED, "set_aside": ASIDE}
@@ -14,7 +16,11 @@ _STATUSES = {"ready": READY, "leased": LEASED, "delayed": DELAYED, "set_aside": 
 
 def stats_of(state: State, name: str) -> dict[str, Any]:
     records, table = state.records, state.records.table
-    versions = records.version[table.living()] if records.version.values is not None else table.ids[:0]
+    versions = (
+        records.version[records.find_present(table.ids[table.living()])]
+        if records.version.values is not None
+        else table.ids[:0]
+    )
     versions = versions[versions != NO_VERSION]
     return {
         "name": name,
@@ -28,11 +34,34 @@ def stats_of(state: State, name: str) -> dict[str, Any]:
         "min_version": int(versions.min()) if len(versions) else None,
         "max_version": int(versions.max()) if len(versions) else None,
         "subscriptions": {
-            subscription.name: {label: subscription.counts[status] for label, status in _STATUSES.items()}
-            for subscription in records.subscriptions.values()
+            name: _counts(subscription) for name, subscription in records.subscriptions.items()
         },
+        "marks": _marks(records),
         "totals": msgspec.structs.asdict(state.totals),
         "settings": msgspec.json.decode(msgspec.json.encode(msgspec.structs.asdict(state.settings))),
+    }
+
+
+def _counts(subscription: Subscription) -> dict[str, int]:
+    statuses = _STATUSES | ({"waiting": WAITING} if subscription.waits_for else {})
+    return {label: subscription.counts[status] for label, status in statuses.items()}
+
+
+def _marks(records: Records) -> dict[str, Any]:
+    """For each mark, the records that are stored only so that a rewind to it can bring them back."""
+    if not records.has_marks:
+        return {}
+    rows = records.table.living()
+    rows = rows[records.retention[rows] == KEPT]
+    masks: dict[str, dict[str, np.ndarray]] = {}
+    for subscription in records.subscriptions.values():
+        if (marks := subscription.marks) is not None:
+            for name, serial in marks.serials.items():
+                masks.setdefault(name, {})[subscription.name] = marks.since(serial, rows)
+    kept = {name: rows[np.any(list(own.values()), axis=0)] for name, own in masks.items()}
+    return {
+        name: {"subscriptions": sorted(masks[name]), "records": len(own), "bytes": records.size.total(own)}
+        for name, own in kept.items()
     }
 
 
@@ -61,4 +90,4 @@ def _total(values: list[Any]) -> Any:
             name: _total([value.get(name) or type(first)() for value in values])
             for name, first in values[0].items()
         }
-    return sum(values)
+    return values[0] if isinstance(values[0], list) else sum(values)

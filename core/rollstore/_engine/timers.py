@@ -4,8 +4,13 @@ import math
 from collections.abc import Callable
 
 from rollstore._format import entries
+from rollstore._format.entries_2 import GiveUpWaiting
 from rollstore._format.rules.handles import holds_something
 from rollstore._format.state.state import State
+
+
+def _waits_after_the_end(state: State) -> bool:
+    return state.stream.status != "open" and any(state.records.waiting_subscriptions())
 
 
 class Timers:
@@ -41,7 +46,11 @@ class Timers:
         for handle, known in reversed(state.handles.items()):
             if (known.writers or known.leases) and handle != self.own_handle:
                 return True
-        return bool(state.parked or (state.records.groups.open and state.settings.group_timeout))
+        return bool(
+            state.parked
+            or (state.records.groups.open and state.settings.group_timeout)
+            or _waits_after_the_end(state)
+        )
 
     @staticmethod
     def look_interval(state: State) -> float:
@@ -65,11 +74,18 @@ class Timers:
             self.start(state, "delay", position)
         for group_id in state.records.groups.open.values():
             self.start(state, "group", group_id)
+        self.start(state, "waiting", state.progress)
 
     @staticmethod
     def _seconds(state: State, kind: str, subject: int) -> float | None:
         if kind == "delay":
             return state.delays[subject].delay if subject in state.delays else None
+        if kind == "waiting":
+            return (
+                state.settings.lease_seconds
+                if subject == state.progress and _waits_after_the_end(state)
+                else None
+            )
         return state.settings.group_timeout if state.records.groups.is_open(subject) else None
 
     def due(self, state: State, own_handle: int) -> list[entries.Entry]:
@@ -93,8 +109,10 @@ class Timers:
                 waits.append(left)
             elif kind == "delay":
                 due.append(entries.EndDelay(subject))
-            else:
+            elif kind == "group":
                 groups.append(subject)
+            elif not state.undescribed and len(state.records.stranded(state.records.table.living())):
+                due.append(GiveUpWaiting(subject))
         if groups:
             due.append(entries.TimeOutGroups(groups))
         self.next_check = self.clock() + (

@@ -17,6 +17,8 @@ from rollstore._base.logs import logger
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.session import Session
 from rollstore._format import entries
+from rollstore._format.entries_2 import extended
+from rollstore._format.notes import notes_on
 from rollstore._format.rules import room, writes
 from rollstore._format.settings import Settings
 from rollstore._format.state.state import Outcome, Refusal
@@ -29,10 +31,11 @@ def write_entry(
     batch: ColumnSet, sizes: np.ndarray, settings: Settings, key: Any, may_wait: bool
 ) -> entries.Write:
     entry, meta = entries.Write(batch.length, sizes, may_wait, key=key), batch.meta
-    if meta.episode_breaks is not None and meta.episode_breaks.any():
-        entry = entries.ExtendedWrite(
-            batch.length, sizes, may_wait, key=key, episode_breaks=meta.episode_breaks.tolist()
-        )
+    broken = meta.episode_breaks is not None and meta.episode_breaks.any()
+    if (noted := settings.noted_fields) or broken:
+        entry = extended(entry)
+        entry.notes = {name: notes_on(batch, name) for name in noted}
+        entry.episode_breaks = batch.metadata("episode_breaks").tolist() if broken else None
     entry.priorities, entry.versions = (
         None if meta.priorities is None else batch.metadata("priorities"),
         meta.versions,
@@ -65,6 +68,9 @@ class Writing:
                 outcome = yield from self._wait_for_room(sequence, entry, deadline)
                 if outcome == Refusal.WITHDRAWN and deadline.left:
                     continue  # by an expiry, while this process was paused
+            if outcome == Refusal.LACKS_NOTES:
+                entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0)
+                continue
             if isinstance(outcome, tuple):
                 return np.arange(outcome[0], outcome[0] + outcome[1])
             with session:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Container
 from typing import Any
 
 import msgspec
@@ -9,10 +10,12 @@ import numpy as np
 
 from rollstore._base.errors import CorruptionError
 from rollstore._format import entries
+from rollstore._format.entries_2 import ExtendedWrite
 from rollstore._format.settings import Settings
 from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Part
 from rollstore._format.state.groups import Group
 from rollstore._format.state.state import EntryId, HandleState, Holding, State, Stream, Totals
+from rollstore._format.state.subscriptions import WAITING, Marks
 from rollstore._format.state.validity import check_state
 from rollstore._tables.table import NO_ROWS, Table, as_run
 
@@ -26,6 +29,13 @@ class _TableImage(msgspec.Struct, forbid_unknown_fields=True):
 class _Format2(msgspec.Struct, forbid_unknown_fields=True):
     parts: dict[int, Part]
     next_part: int
+    layers: list[str]
+    updates: int
+    undescribed: bool
+    marks: dict[
+        str, tuple[dict[str, int], int, int]
+    ]  # for each subscription: serials, last serial, last turn
+    rewound: dict[str, np.ndarray]
 
 
 class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -38,7 +48,7 @@ class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     stream: Stream
     totals: Totals
     handles: dict[int, HandleState]
-    parked: list[tuple[EntryId, entries.Write | entries.ExtendedWrite]]
+    parked: list[tuple[EntryId, entries.Write | ExtendedWrite]]
     delays: dict[int, Holding]
     recent_keys: list[tuple[entries.Key, tuple[int, int]]]
     leases_single_records: bool
@@ -90,14 +100,17 @@ def dump(state: State) -> bytes:
         records=_dump_table(records.table),
         chunks=_dump_table(state.chunks.runs.table),
         counts=(records.count, records.bytes, records.consumed),
-        subscriptions={name: each.counts for name, each in records.subscriptions.items()},
+        subscriptions={
+            name: each.counts[: None if state.format > 1 else WAITING]
+            for name, each in records.subscriptions.items()
+        },
         groups=records.groups.by_id,
         open_groups=list(records.groups.open.values()),
         next_group=records.groups.next_id,
         open_episodes={handle: list(keys.items()) for handle, keys in records.episodes.open.items()},
         intact_episodes=np.array(list(records.episodes.intact), np.int64),
         waste=_dump_waste(state),
-        format_2=_Format2(state.chunks.parts, state.chunks.next_part) if state.format > 1 else None,
+        format_2=_dump_format_2(state) if state.format > 1 else None,
     )
     return entries.pack(image)
 
@@ -120,17 +133,16 @@ def _state_of(image: _Image) -> State:
     state.parked = dict(image.parked)
     state.recent_keys = OrderedDict(image.recent_keys)
     records, groups = state.records, state.records.groups
-    records.subscribe(image.subscriptions)
-    if added := image.format_2:
-        state.format, state.chunks.parts, state.chunks.next_part = 2, added.parts, added.next_part
-        if "part" in image.records.defaults:
-            state.chunks.moved_pointers()
+    entries.require(image.subscriptions.keys() == set(image.settings.subscriptions), "subscriptions")
+    records.configure(image.settings)
+    if image.format_2:
+        _load_format_2(state, image.format_2, image.records.defaults)
     retention = image.records.columns.get("place")
     _load_table(records.table, image.records, image.counts[0] if retention is None else len(retention))
     _load_table(state.chunks.runs.table, image.chunks, len(image.chunks.columns.get("left", ())))
     records.count, records.bytes, records.consumed = image.counts
     for name, counts in image.subscriptions.items():
-        records.subscriptions[name].counts = counts
+        records.subscriptions[name].counts = counts if image.format_2 else [*counts, 0]
     groups.by_id, groups.next_id = image.groups, image.next_group
     groups.open = {image.groups[group_id].key: group_id for group_id in image.open_groups}
     groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
@@ -139,7 +151,38 @@ def _state_of(image: _Image) -> State:
     records.episodes.open = {handle: dict(keys) for handle, keys in image.open_episodes.items()}
     _gather_steps(state, image.intact_episodes)
     _load_waste(state, image.waste)
+    records.all_bytes = records.size.total(records.table.living())
     return state
+
+
+def _dump_format_2(state: State) -> _Format2:
+    chunks, subscriptions = state.chunks, state.records.subscriptions
+    marks = {
+        name: (m.serials, m.last_serial, m.last_turn)
+        for name, each in subscriptions.items()
+        if (m := each.marks)
+    }
+    rewound = {name: each.rewound for name, each in subscriptions.items()}
+    return _Format2(
+        chunks.parts, chunks.next_part, list(chunks.layers), state.updates, state.undescribed, marks, rewound
+    )
+
+
+def _load_format_2(state: State, added: _Format2, columns: Container[str]) -> None:
+    """It also makes the columns that format 1 lacks, so that they can be filled."""
+    chunks, records = state.chunks, state.records
+    state.format, state.updates, state.undescribed = 2, added.updates, added.undescribed
+    chunks.parts, chunks.next_part = added.parts, added.next_part
+    if "part" in columns:
+        chunks.moved_pointers()
+    records.track_updates()
+    for field in added.layers:
+        chunks.layer(field)
+    for name, saved in added.marks.items():
+        marks = records.subscriptions[name].marks = Marks(records.table, name)
+        marks.serials, marks.last_serial, marks.last_turn = saved
+    for name, ids in added.rewound.items():
+        records.subscriptions[name].rewound = ids
 
 
 def _needed_bytes(state: State) -> np.ndarray:
@@ -148,7 +191,11 @@ def _needed_bytes(state: State) -> np.ndarray:
     rows = table.living() if chunks.runs.table.count else NO_ROWS
     if chunks.moved is not None:
         rows = rows[chunks.moved.part[rows] == NO_PART]
-    sums = np.bincount(chunks.runs.rows_of(table.ids[rows]), state.records.size[rows], chunks.runs.table.end)
+    sums = np.bincount(
+        chunks.runs.rows_of(table.ids[rows]),
+        chunks.own_sizes(state.records.size[rows], rows),
+        chunks.runs.table.end,
+    )
     return sums.astype(np.int64)
 
 

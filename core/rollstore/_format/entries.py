@@ -1,6 +1,6 @@
-"""The entries of the log. Their tags, fields and order of fields are the stored format.
+"""The entries of format 1. Their tags, fields and order of fields are the stored format.
 
-The entries of a released format never change. A new one gets a new tag, and names the format that it needs.
+The entries of a released format never change. New ones go in `entries_2`, under new tags.
 """
 
 from typing import Annotated, Any, Literal
@@ -8,8 +8,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from rollstore._base.errors import CorruptionError, RecordError
-from rollstore._format import envelope
 from rollstore._format.codec import MOST_RECORDS
 from rollstore._format.settings import Settings
 from rollstore._records.dtypes import dtype_name, named_dtype
@@ -18,13 +16,14 @@ Key = int | str
 UnitName = Literal["records", "groups", "episodes"]
 MOST_IDS = 2**62
 Natural = Annotated[int, msgspec.Meta(ge=0)]
-_Int64 = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_ChunkLength = Annotated[int, msgspec.Meta(gt=0, le=MOST_RECORDS)]
+ChunkLength = Annotated[int, msgspec.Meta(gt=0, le=MOST_RECORDS)]
 _Pieces = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
-class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    """One change to a buffer. Each subclass with a tag is a kind of entry, and has a rule in `rules`."""
+
     def needs_format(self) -> int:
         """The lowest format version that has this entry. Appending it upgrades the buffer to that version."""
         return 1
@@ -37,18 +36,13 @@ class _Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
         """Raise ValueError unless all holds that the rules take for granted and the types cannot say."""
 
 
-class _Format2Entry(_Entry):
-    def needs_format(self) -> int:
-        return 2
-
-
-class Write(_Entry, tag=0):
+class Write(Entry, tag=0):
     """Add records. Arrays hold one value for each record, or one for all."""
 
     count: int
     sizes: np.ndarray
     may_wait: bool
-    chunks: list[_ChunkLength] = []  # how many records each chunk holds
+    chunks: list[ChunkLength] = []  # how many records each chunk holds
     key: Key | None = None
     priorities: np.ndarray | None = None  # NaN takes the default
     versions: np.ndarray | None = None
@@ -73,13 +67,13 @@ class Write(_Entry, tag=0):
         require(not self.episodes or {list, dict}.isdisjoint(map(type, self.episodes)), "episodes")
 
 
-class Withdraw(_Entry, tag=1):
+class Withdraw(Entry, tag=1):
     """Take back a parked write."""
 
     sequence: int
 
 
-class Claim(_Entry, tag=2):
+class Claim(Entry, tag=2):
     """Lease up to `most` units if there are at least `least`: the first free candidates, else the oldest."""
 
     subscription: str
@@ -93,13 +87,13 @@ class Claim(_Entry, tag=2):
         require(self.candidates is None or is_int64(self.candidates), "ids")
 
 
-class Ack(_Entry, tag=3):
+class Ack(Entry, tag=3):
     """Acknowledge leases, each named by the sequence of its Claim."""
 
     leases: list[int]
 
 
-class GiveBack(_Entry, tag=4):
+class GiveBack(Entry, tag=4):
     """End a lease without acknowledging it."""
 
     lease: int
@@ -107,13 +101,13 @@ class GiveBack(_Entry, tag=4):
     delay: Seconds = 0.0
 
 
-class EndDelay(_Entry, tag=5):
+class EndDelay(Entry, tag=5):
     """End the delay that the GiveBack at this position started."""
 
     delay: int
 
 
-class Use(_Entry, tag=6):
+class Use(Entry, tag=6):
     """Count samples for all handles. Void if flow control does not allow them."""
 
     units: Natural
@@ -123,7 +117,7 @@ class Use(_Entry, tag=6):
         require(is_int64(self.ids), "ids")
 
 
-class _AboutRecords(_Entry):
+class _AboutRecords(Entry):
     ids: np.ndarray
 
     def check(self) -> None:
@@ -151,19 +145,19 @@ class Requeue(_AboutRecords, tag=9):
     """Bring back records that were set aside."""
 
 
-class TimeOutGroups(_Entry, tag=10):
+class TimeOutGroups(Entry, tag=10):
     """Give up on incomplete groups."""
 
     groups: list[int]
 
 
-class SetWriters(_Entry, tag=11):
+class SetWriters(Entry, tag=11):
     """How many times the handle is now registered as a writer."""
 
     count: int
 
 
-class Heartbeat(_Entry, tag=12):
+class Heartbeat(Entry, tag=12):
     """All that the handle knows it holds. Whatever else it holds is let go."""
 
     writers: int
@@ -171,25 +165,28 @@ class Heartbeat(_Entry, tag=12):
     writes: list[int]
 
 
-class Expire(_Entry, tag=13):
+class Expire(Entry, tag=13):
     """Let go of what a silent handle holds. Void if it has appended since its entry `sequence`."""
 
     handle: int
     sequence: int
 
 
-class Leave(_Entry, tag=14):
+class Leave(Entry, tag=14):
     """The handle has closed."""
 
 
-class Configure(_Entry, tag=15):
+class Configure(Entry, tag=15):
     """Void unless the buffer is at `revision`, which is 0 before it has settings."""
 
     revision: int
     settings: Settings
 
+    def needs_format(self) -> int:
+        return 2 if self.settings.noted_fields else 1
 
-class Checkpoint(_Entry, tag=16):
+
+class Checkpoint(Entry, tag=16):
     """The entry's chunks hold the state as of position `covers`. With `restores`, they start the buffer."""
 
     covers: int
@@ -201,59 +198,13 @@ class Checkpoint(_Entry, tag=16):
         return self.pieces
 
 
-class Upload(_Entry, tag=17):
+class Upload(Entry, tag=17):
     """Carries chunks for a coming `Checkpoint` that restores."""
 
     pieces: _Pieces
 
     def chunk_count(self) -> int:
         return self.pieces
-
-
-# Flags for a step that does not simply follow the last one that was written under its episode's key.
-STARTS_EPISODE, FOLLOWS_GAP = 1, 2
-
-
-class ExtendedWrite(Write, tag=18):
-    """A write that says more than format 1 can."""
-
-    episode_breaks: list[Annotated[int, msgspec.Meta(ge=0, le=STARTS_EPISODE | FOLLOWS_GAP)]] | None = None
-
-    def needs_format(self) -> int:
-        return 2
-
-    def check(self) -> None:
-        super().check()
-        require(self.episode_breaks is None or len(self.episode_breaks) == self.count, "lengths")
-
-
-class Repack(_Format2Entry, tag=19):
-    """The entry's chunks hold copies of records whose old chunks are mostly waste."""
-
-    ids: np.ndarray
-    chunks: list[_ChunkLength]
-
-    def chunk_count(self) -> int:
-        return len(self.chunks)
-
-    def check(self) -> None:
-        require(is_int64(self.ids) and sum(self.chunks) == len(np.unique(self.ids)) == len(self.ids), "ids")
-
-
-Entry = (
-    Write | Withdraw | Claim | Ack | GiveBack | EndDelay | Use | Prioritize | Delete | Requeue
-    | TimeOutGroups | SetWriters | Heartbeat | Expire | Leave | Configure | Checkpoint | Upload
-    | ExtendedWrite | Repack
-)  # fmt: skip
-
-
-class Header(msgspec.Struct, array_like=True):
-    """An entry as it lies in the log, with who appended it."""
-
-    handle: _Int64
-    sequence: _Int64  # counts up for each handle; a repeat is void, which makes retries safe
-    oldest_open: int  # the handle has seen the outcomes of all its parked writes before this sequence
-    entry: Entry
 
 
 def _pack_array(array: Any) -> Any:
@@ -273,7 +224,6 @@ def decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 pack = msgspec.msgpack.Encoder(enc_hook=_pack_array).encode
-_unpack_header = decoder(Header).decode
 
 
 def require(holds: Any, what: str) -> None:
@@ -285,31 +235,6 @@ def require(holds: Any, what: str) -> None:
 def is_int64(values: np.ndarray) -> bool:
     """Whether the array can hold ids."""
     return values.dtype == np.int64
-
-
-def encode_header(header: Header, version: int) -> bytes:
-    """`version` is the buffer's format, or the entry's if that is higher."""
-    body = pack(header)
-    if isinstance(header.entry, Write | Configure | _Format2Entry):
-        try:  # once stored, an entry that cannot be read would shut everyone out
-            _unpack_header(body).entry.check()
-        except (msgspec.DecodeError, ValueError) as error:
-            raise RecordError(f"this cannot be stored: {error}. Nothing was written.") from None
-    return envelope.seal([body], version=version)
-
-
-def decode_header(data: bytes, position: int) -> Header:
-    """Raises CorruptionError for damage, and ConfigError for a format that this release does not know."""
-    what = f"log entry {position}"
-    body = envelope.unseal(data, what)
-    try:
-        header: Header = _unpack_header(body)
-        header.entry.check()
-        require(not isinstance(header.entry, Write) or header.entry.chunks, "chunks")
-        require(header.entry.needs_format() <= envelope.version_of(data), "version and tag")
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise CorruptionError(f"{what} is malformed: {error}") from error
-    return header
 
 
 def chunk_key(handle: int, sequence: int, index: int) -> str:

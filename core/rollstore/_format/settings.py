@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.names import unknown
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
@@ -33,6 +34,16 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     samples_per_insert: _Positive | None = None
     sample_tolerance: Annotated[float, msgspec.Meta(ge=0, le=1e18)] | None = None
     max_uses: Count | None = None
+    # Format 2.
+    wait_for: dict[str, tuple[str, ...]] = {}
+    indexed: tuple[str, ...] = ()
+
+    @property
+    def noted_fields(self) -> tuple[str, ...]:
+        """The fields on which writes and updates must put notes in the log."""
+        if not self.wait_for:
+            return self.indexed
+        return tuple(sorted({*self.indexed, *(name for names in self.wait_for.values() for name in names)}))
 
     @property
     def bounded(self) -> bool:
@@ -61,6 +72,8 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
 
 def _refuse_deadlocks(settings: Settings) -> None:
+    for name in settings.wait_for.keys() - set(settings.subscriptions):
+        raise ConfigError(f"wait_for: {unknown('subscription', name, settings.subscriptions)}")
     ratio, uses = settings.samples_per_insert, settings.max_uses
     if settings.min_size and settings.capacity and settings.min_size > settings.capacity:
         raise ConfigError(

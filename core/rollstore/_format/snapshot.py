@@ -14,19 +14,20 @@ from rollstore._base.errors import ConfigError, CorruptionError
 from rollstore._base.secrets import redact
 from rollstore._format import checkpoint, codec, entries, envelope
 from rollstore._records.column_set import ColumnSet
-from rollstore._tables.table import GONE, as_run
+from rollstore._tables.table import as_run
 
 MAGIC = b"Rollstore snapshot\n"
 _NUMBER = struct.Struct("<Q")
 _MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
-class Closing(msgspec.Struct, forbid_unknown_fields=True):
+class Closing(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """The last section of a snapshot."""
 
     state: bytes
     own_uses: np.ndarray
     rng: str  # JSON, since its integers have 128 bits
+    late_at: int | None = None  # from this offset on, sections may repeat records, and the last copy counts
 
 
 _unpack_closing = entries.decoder(Closing).decode
@@ -77,28 +78,37 @@ class Snapshot:
 
     def _section(self, offset: int) -> memoryview:
         what = f"{self._what} at byte {offset}"
-        if offset + _NUMBER.size <= self._end:
+        if 0 <= offset <= self._end - _NUMBER.size:
             self._file.seek(offset)
             (length,) = _NUMBER.unpack(self._file.read(_NUMBER.size))
             if offset + _NUMBER.size + length <= self._end:
                 return envelope.unseal(self._file.read(length), what)
         raise CorruptionError(f"{self._what} is cut short or damaged: it has no whole part at byte {offset}")
 
-    def parts(self) -> Iterator[tuple[np.ndarray, ColumnSet]]:
-        """Rows of the state with their records. Those that left while it was being saved are skipped."""
-        offset, found, last_id = len(MAGIC), 0, -1
-        while offset < self._closing_at:
+    def _sections(self, offset: int, end: int) -> Iterator[tuple[np.ndarray, ColumnSet]]:
+        """The ids and the records of each."""
+        while offset < end:
             with self._decoding(offset) as body:
                 ids = np.frombuffer(body, "<i8", _NUMBER.unpack_from(body)[0], _NUMBER.size)
                 batch = ColumnSet(*codec.decode(body[_NUMBER.size + ids.nbytes :]))
-                entries.require(len(ids) == len(batch) and (np.diff(ids, prepend=last_id) > 0).all(), "ids")
-                offset, last_id = self._file.tell(), ids.max(initial=last_id)
-            rows = self.state.records.table.find(ids)
-            stored = np.flatnonzero(rows != GONE)
-            found += len(stored)
-            if len(stored):
-                yield rows[stored], batch.take(as_run(stored))
-        if found != self.state.records.table.count:
-            raise CorruptionError(
-                f"{self._what} holds {found} of its {self.state.records.table.count} records"
-            )
+                entries.require(len(ids) == len(batch) and (np.diff(ids) > 0).all(), "ids")
+                offset = self._file.tell()
+            yield ids, batch
+
+    def parts(self) -> Iterator[tuple[np.ndarray, ColumnSet]]:
+        """Rows of the state with their records, each once. Those that left while it was saved are skipped."""
+        table, late_at = self.state.records.table, self.closing.late_at or self._closing_at
+        copies_left = np.zeros(len(table.alive), np.int32)
+        for ids, _ in self._sections(late_at, self._closing_at):
+            copies_left[table.find(ids)] += 1
+        given = ~table.alive
+        for late, (start, end) in enumerate([(len(MAGIC), late_at), (late_at, self._closing_at)]):
+            for ids, batch in self._sections(start, end):
+                rows = table.find(ids)
+                copies_left[rows] -= late
+                wanted = np.flatnonzero((copies_left[rows] == 0) & ~given[rows])
+                given[rows[wanted]] = True
+                if len(wanted):
+                    yield rows[wanted], batch.take(as_run(wanted))
+        if missing := np.count_nonzero(~given):
+            raise CorruptionError(f"{self._what} holds {table.count - missing} of its {table.count} records")

@@ -20,15 +20,26 @@ class MissingChunk(Exception):
 
 
 class Payloads(ABC):
-    """It follows the state: `admit` and `release` are called in the middle of replaying an entry."""
+    """It follows the state: `admit`, `patch` and `release` are called in the middle of replaying an entry."""
 
     @abstractmethod
     def attach(self, state: State) -> None:
         """Go on with a state that was loaded. It has the local columns of the last one."""
 
     @abstractmethod
-    def put(self, entry: Entry, batch: ColumnSet) -> list[Chunk]:
-        """Take the records of an entry before it is appended. Returns the chunks to append with it."""
+    def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
+        """Take the values of a write or an update. Returns the entry and the chunks to append."""
+
+    @abstractmethod
+    def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
+        """An update has been applied. See `Observer.updated`."""
+
+    def keep(self, rows: np.ndarray, batch: ColumnSet) -> None:  # noqa: B027 (optional)
+        """These are the present values of some fields, which a later read need not load."""
+
+    def keeps_sizes(self, rows: np.ndarray, batch: ColumnSet) -> bool:
+        """Whether it is certain, without a look at any value, that this update changes no size."""
+        return False
 
     def admit(self, entry_id: EntryId, rows: slice) -> None:  # noqa: B027 (optional)
         """The records of a write have been given these rows."""

@@ -23,9 +23,24 @@ class MemoryPayloads(Payloads):
         self._state = state
         self._pools.attach(state.records.table)
 
-    def put(self, entry: Entry, batch: ColumnSet) -> list[Chunk]:
+    def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
         self._arriving = batch
-        return []
+        return entry, []
+
+    def keeps_sizes(self, rows: np.ndarray, batch: ColumnSet) -> bool:
+        return self._pools.has_room_for(rows, batch)
+
+    def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
+        assert self._arriving is not None
+        values = self._arriving if len(among) == self._arriving.length else self._arriving.take(among)
+        if self._pools.has_room_for(rows, values):
+            self._pools.overwrite(rows, values)
+        elif len(rows):
+            whole = self._pools.take(rows, None)
+            for name in fields:
+                whole = whole.with_field(name, values.only({name}))
+            self._pools.release(rows)
+            self.fill(rows, whole)
 
     def admit(self, entry_id: EntryId, rows: slice) -> None:
         batch = self._parked.pop(entry_id, self._arriving)

@@ -124,6 +124,32 @@ class Pools:
         parts = [self._pools[numbers[each[0]]].take(slots[each], only, self._lends) for each in indices]
         return ColumnSet.in_order(parts, indices)
 
+    def _by_pool(self, rows: np.ndarray) -> list[tuple[_Pool, np.ndarray | slice]]:
+        """Each pool that holds some of the rows, with their indices."""
+        if self._pool.values is None:
+            return [(pool, slice(None)) for pool in self._pools[:1]]
+        numbers = self._pool[rows]
+        return [(self._pools[number], np.flatnonzero(numbers == number)) for number in set(numbers.tolist())]
+
+    def has_room_for(self, rows: np.ndarray, batch: ColumnSet) -> bool:
+        """Whether these records have the batch's fields already, as arrays of the same types and shapes."""
+        names = batch.top_level_names()
+        wanted = {path: column.layout() for path, column in batch.columns.items()}
+        return all(column.kind != OBJECT for column in batch.columns.values()) and all(
+            wanted
+            == {
+                path: column.layout() for path, column in pool.columns.items() if not path or path[0] in names
+            }
+            for pool, _ in self._by_pool(rows)
+        )
+
+    def overwrite(self, rows: np.ndarray, batch: ColumnSet) -> None:
+        """Only where `has_room_for` holds."""
+        slots = self.slot[rows].astype(np.intp)
+        for pool, indices in self._by_pool(rows):
+            for path, column in batch.columns.items():
+                pool.columns[path].values[slots[indices]] = column.values[indices]
+
     def release(self, rows: Rows) -> None:
         """Free the slots of rows that all have one."""
         slots = self.slot[rows].copy()

@@ -1,6 +1,6 @@
 """Records as columns with their metadata: the form in which the core passes them around."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -104,6 +104,19 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
             return self
         return self.with_columns({path: column for path, column in self.columns.items() if path[0] in fields})
 
+    def top_level_names(self) -> list[str]:
+        return list(dict.fromkeys(path[0] for path in self.columns))
+
+    def with_field(self, name: str, values: "ColumnSet", mask: np.ndarray | None = None) -> "ColumnSet":
+        """With a top-level field replaced by `values`: in all records, or in those of the mask."""
+        if mask is not None and not mask.all():
+            others = np.flatnonzero(~mask)
+            values = self.in_order([self.only({name}).take(others), values], [others, np.flatnonzero(mask)])
+        columns: Columns = {}
+        for path, column in self.columns.items():
+            columns |= values.columns if path[0] == name else {path: column}
+        return self.with_columns(columns | values.columns)
+
     def copy(self) -> "ColumnSet":
         columns = {path: column.copy() for path, column in self.columns.items()}
         meta = Metadata(*map(copy_of, msgspec.structs.astuple(self.meta)))
@@ -145,3 +158,13 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
 
 def no_records() -> ColumnSet:
     return ColumnSet({}, 0)
+
+
+class Matching(Container[str]):
+    """The top-level fields whose names pass a test."""
+
+    def __init__(self, test: Callable[[str], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, name: object) -> bool:
+        return self._test(str(name))

@@ -1,11 +1,13 @@
 """Saves what is intact in a damaged buffer as a snapshot.
 
-Past damage in the log, replay could acknowledge the wrong records, since a lease names no ids. So only the
-writes count from there on: a record may come back that had left, but none that is intact stays behind.
+Past damage in the log, replay could acknowledge the wrong records, since a lease names no ids. So only
+writes and updates count from there on: a record may come back that had left, but none that is intact
+stays behind.
 """
 
+import itertools
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 import msgspec
 import numpy as np
@@ -16,16 +18,22 @@ from rollstore._engine.reading import Reading
 from rollstore._engine.replica import NextHeader, Replica
 from rollstore._engine.session import Session
 from rollstore._engine.timers import Timers
-from rollstore._format.entries import Header, Repack, Write, chunk_keys
-from rollstore._format.rules import handles, upkeep, writes
+from rollstore._format.chunk_bytes import FieldValues
+from rollstore._format.entries import Entry, Write, chunk_key, chunk_keys
+from rollstore._format.entries_2 import FieldChunks, Repack, Update
+from rollstore._format.headers import Header
+from rollstore._format.rules import handles, updates, upkeep, writes
 from rollstore._format.snapshot import Snapshot
+from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._payloads.chunking import stand_ins
 from rollstore._payloads.interface import MissingChunk
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.sizes import measure, total_bytes
 from rollstore._repair.verification import History, Inspector, damaged_chunks
 from rollstore._storage.chunk import Chunk, content_of
+from rollstore._tables.table import GONE
 
 
 def salvage(inspector: Inspector, history: History, path: str) -> tuple[int, int]:
@@ -33,11 +41,11 @@ def salvage(inspector: Inspector, history: History, path: str) -> tuple[int, int
     state, bare = history.state, range(0)
     if not state.revision:  # not even the settings are known
         state.revision = 1
-        state.records.subscribe(state.settings.subscriptions)
+        state.records.configure(state.settings)
     if not history.whole:
         bare = _add_later_writes(inspector, history)
     for _, _, ids in list(damaged_chunks(inspector, state)):
-        state.records.remove(state.records.table.find(ids))
+        state.records.remove(state.records.table.find_living(ids))
     session = Session(_Frozen(inspector, state), heartbeats=False)
     snapshots.save(session, Reading(session, None), path)
     return state.records.table.count, len(state.records.table.find_living(np.array(bare, np.int64)))
@@ -51,31 +59,71 @@ def _add_later_writes(inspector: Inspector, history: History) -> range:
         for header in history.later
         if isinstance(header.entry, Write) and not _was_applied(state, header)
     }
-    for header in history.later:  # ids are certain only for the records that were there before the damage
-        if isinstance(entry := header.entry, Repack) and entry.ids.max() < state.next_id:
-            upkeep.repack(state, EntryId(header.handle, header.sequence), entry)
+    # The salvaged buffer takes its notes afresh, from the values.
+    state.settings = msgspec.structs.replace(settings, wait_for={}, indexed=())
+    state.records.configure(state.settings)
+    for header in history.later:
+        if not _was_applied(state, header):
+            _follow_values(state, EntryId(header.handle, header.sequence), header.entry)
     parked, state.parked = state.parked, {}
     known = {*state.chunks.bytes_by_key(), *state.chunks.freed}
     known.update(
         key for entry_id, e in (parked | later).items() for key in chunk_keys(*entry_id, e.chunk_count())
     )
     unbounded = dict.fromkeys(["capacity", "max_bytes", "max_groups", "samples_per_insert"])
-    state.settings, state.stream.status = msgspec.structs.replace(settings, **unbounded), "open"
+    state.settings, state.stream.status = msgspec.structs.replace(state.settings, **unbounded), "open"
     for entry_id, entry in parked.items():
         _store(state, entry_id, entry)
     first_bare = state.next_id
-    for entry_id, index, chunk in inspector.other_chunks(known):
-        if isinstance(batch := content_of(chunk), ColumnSet) and len(batch):
-            sizes = measure(batch)
-            state.chunks.add_runs(
-                (*entry_id, index), [state.next_id], [len(batch)], [total_bytes(sizes, len(batch))]
-            )
-            _store(state, entry_id, Write(len(batch), sizes, may_wait=False))
+    for entry_id, found in itertools.groupby(inspector.other_chunks(known), key=lambda each: each[0]):
+        _add_bare(state, entry_id, found)
     bare = range(first_bare, state.next_id)
     for entry_id, entry in later.items():
         _store(state, entry_id, entry)
     state.settings = settings
+    state.undescribed = state.records.configure(settings)
+    state.format = 2 if state.chunks.layers or state.chunks.moved or state.undescribed else state.format
     return bare
+
+
+def _follow_values(state: State, entry_id: EntryId, entry: Entry) -> None:
+    """Apply an update or a repack to the records from before the damage, whose ids alone are certain."""
+    if isinstance(entry, Update):
+        updates.update(state, entry_id, msgspec.structs.replace(entry, settles=None))
+    elif isinstance(entry, Repack) and entry.field is not None:
+        parts = state.chunks.layer(entry.field).part[state.records.table.find(entry.ids)]
+        upkeep.repack(
+            state, entry_id, msgspec.structs.replace(entry, sources=np.where(parts == NO_PART, -2, parts))
+        )
+    elif isinstance(entry, Repack) and entry.ids.max() < state.next_id:
+        upkeep.repack(state, entry_id, entry)
+
+
+def _add_bare(state: State, entry_id: EntryId, found: Iterable[tuple[EntryId, int, Chunk]]) -> None:
+    """The records in the chunks of an entry that is lost. One whose heavy field is gone is not intact."""
+    chunks, table, first_id = state.chunks, state.records.table, state.next_id
+    in_order, lacking = True, dict[str, list[int]]()
+    for expected, (_, index, chunk) in enumerate(found):
+        content = content_of(chunk)
+        if isinstance(content, ColumnSet) and len(content):
+            in_order, sizes = in_order and index == expected, measure(content)
+            for name in stand_ins(content):
+                lacking.setdefault(name, []).extend(range(state.next_id, state.next_id + len(content)))
+            chunks.add_runs(
+                (*entry_id, index), [state.next_id], [len(content)], [total_bytes(sizes, len(content))]
+            )
+            _store(state, entry_id, Write(len(content), sizes, may_wait=False))
+        elif isinstance(content, FieldValues) and in_order and lacking:
+            values, rows = (
+                content.values,
+                table.find(np.arange(len(content.values)) + first_id + content.start),
+            )
+            field = FieldChunks(values.top_level_names()[0], measure(values), [len(values)])
+            chunks.add_field(field, iter([chunk_key(*entry_id, index)]), rows)
+            state.records.resize(rows[rows != GONE], np.broadcast_to(field.sizes, len(rows))[rows != GONE])
+    for name, ids in lacking.items():
+        rows = table.find_living(np.array(ids))
+        state.records.remove(rows[chunks.layer(name).part[rows] == NO_PART])
 
 
 def _was_applied(state: State, header: Header) -> bool:

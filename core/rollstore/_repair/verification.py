@@ -12,11 +12,12 @@ from rollstore._base.errors import CorruptionError
 from rollstore._engine.compaction import state_in
 from rollstore._engine.log_reading import PAGE, checkpoints_in
 from rollstore._format import envelope
-from rollstore._format.entries import Checkpoint, Header, chunk_keys, decode_header
+from rollstore._format.chunk_bytes import values_in
+from rollstore._format.entries import Checkpoint, chunk_keys
+from rollstore._format.headers import Header, decode_header
 from rollstore._format.rules import replay
 from rollstore._format.state.state import EntryId, State
 from rollstore._payloads.chunking import locate
-from rollstore._records.column_set import ColumnSet
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk, content_of
@@ -153,12 +154,12 @@ def damaged_chunks(inspector: Inspector, state: State) -> Iterator[tuple[str, st
     """The key of each chunk that fails its records, why (None if it is missing), and their ids."""
     table = state.records.table
     rows = table.living()
-    found = locate(state, rows)
+    found = [each for field in (None, *state.chunks.layers) for each in locate(state, rows, field)]
     for located, chunk in zip(found, inspector.chunks([each.key for each in found]), strict=True):
         ids = table.ids[rows[located.among]]
         if not isinstance(chunk, Chunk):
             yield located.key, chunk, ids
-        elif not isinstance(content := content_of(chunk), ColumnSet) or len(content) <= located.inside.max():
+        elif (content := values_in(content_of(chunk))) is None or len(content) <= located.inside.max():
             yield located.key, f"chunk {located.key} lacks records", ids
 
 
@@ -174,14 +175,14 @@ def verify(inspector: Inspector) -> Findings:
     history = _steady_history(inspector)
     damaged = list(damaged_chunks(inspector, history.state))
     now = _steady_history(inspector).state if any(why is None for _, why, _ in damaged) else history.state
-    problems, count, still_needed = list(history.problems), 0, now.chunks.bytes_by_key()
+    problems, lost, still_needed = list(history.problems), set[int](), now.chunks.bytes_by_key()
     for key, why, ids in damaged:
         # Past damage in the log, a chunk may be missing because its records were acknowledged.
         if why is not None or (history.whole and key in still_needed):
             held = f"record {ids[0]}" if len(ids) == 1 else f"{len(ids)} records, {ids[0]} to {ids[-1]}"
             problems.append(f"{why or f'chunk {key} is missing'} ({held})")
-            count += len(ids)
-    return Findings(history, problems, count)
+            lost.update(ids.tolist())
+    return Findings(history, problems, len(lost))
 
 
 def _steady_history(inspector: Inspector) -> History:

@@ -5,8 +5,8 @@ here.
 import msgspec
 
 from rollstore._base.errors import ConfigError, EndOfStream, WaitTimeoutError, WriterLostError
-from rollstore._format.state.records import DELAYED, LEASED
 from rollstore._format.state.state import State
+from rollstore._format.state.subscriptions import DELAYED, LEASED, WAITING
 from rollstore._selection.read import Read
 
 
@@ -26,6 +26,7 @@ class Status(msgspec.Struct, gc=False):
     samples_per_insert: float = 0
     delayed: int = 0
     leased: int = 0
+    waiting: int = 0  # for fields
     own_leases: int = 0
     shards: int = 1
 
@@ -45,7 +46,9 @@ def status_of(state: State, handle: int, read: Read, available: int) -> Status:
     )
     if read.subscription is not None:
         counts = records.subscriptions[read.subscription].counts
-        status.delayed, status.leased = counts[DELAYED], counts[LEASED]
+        status.delayed, status.leased, status.waiting = counts[DELAYED], counts[LEASED], counts[WAITING]
+        if status.waiting:  # more will come
+            status.stream = "open"
         if status.leased and (own := state.handles.get(handle)):
             status.own_leases = sum(held.subscription == read.subscription for held in own.leases.values())
     elif not state.ratio_allows_sample():
@@ -123,6 +126,8 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
         ),
         f"{status.leased} records are leased": status.leased,
         f"{status.delayed} records are delayed": status.delayed,
+        f"{status.waiting} records wait for fields": status.waiting,
+        "counting those that match where=": read.where,
         f"counting from version {read.min_version}": read.min_version is not None,
         f"{status.waiting_writes} writes wait for room": status.waiting_writes,
     }

@@ -21,6 +21,11 @@ class OldestFirst(Picker, frozen=True):
     def pick(self, source: Source, n: int) -> Picks:
         return Picks(source.selection.oldest(n))
 
+    def merge_keys(self, source: Source, picks: Picks, ids: np.ndarray) -> Keys:
+        """Records that a rewind brought back come before all others."""
+        first = source.selection.filter.first
+        return ~np.isin(picks.anchors, [] if first is None else source.selection.anchors_of(first)), ids
+
 
 class NewestFirst(Picker, frozen=True):
     def pick(self, source: Source, n: int) -> Picks:

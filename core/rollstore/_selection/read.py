@@ -2,9 +2,11 @@
 
 import msgspec
 
+from rollstore._records.projection import Fields
 from rollstore._selection.pickers import EvenOdds
 from rollstore._selection.picking import Picker
 from rollstore._selection.units import Unit
+from rollstore._selection.where import EVERYTHING, Where
 
 
 class Read(msgspec.Struct, frozen=True):
@@ -17,6 +19,8 @@ class Read(msgspec.Struct, frozen=True):
     subscription: str | None = None  # given for a lease, and only then
     partial: bool = False
     seed: int | None = None  # in place of the handle's random state
+    fields: Fields = None
+    where: Where = EVERYTHING
 
     @property
     def leasing(self) -> bool:

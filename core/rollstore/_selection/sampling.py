@@ -25,7 +25,7 @@ def for_sample(records: Records, min_version: int | None, max_uses: int | None) 
         ("sample", min_version is None, max_uses),
         PRESENCE | (USES if max_uses else 0),
         wanted,
-        lambda rows: ~wanted(rows),
+        lambda rows: ~wanted(rows) & records.present(rows),
         passes_all=min_version is None and max_uses is None and records.count == records.table.count,
         before_indexing=None if min_version is None else lambda key: _move_floor(records, key, min_version),
     )

@@ -10,9 +10,10 @@ from rollstore._base.errors import RecordError
 from rollstore._format.entries import UnitName
 from rollstore._format.state.records import Records
 from rollstore._format.state.selections import SELECTIONS, Filter, Mask, Selection
-from rollstore._records.column_set import ColumnSet
+from rollstore._records.column_set import ColumnSet, Matching
 from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
 from rollstore._records.flags import END_FLAGS, flag, may_mark_an_end, unread_flags
+from rollstore._records.projection import Fields, projected, top_level
 from rollstore._records.values import MISSING
 from rollstore._selection.sampling import WindowSelection
 
@@ -46,8 +47,8 @@ class Unit(msgspec.Struct, frozen=True):
         assert self.leased_as is not None
         return SELECTIONS[self.leased_as](records, filter)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
-        return gather(rows, None)
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
+        return projected(gather(rows, top_level(fields)), fields)
 
 
 class WholeGroups(Unit, frozen=True):
@@ -60,22 +61,17 @@ class WholeEpisodes(Unit, frozen=True):
     leased_as: ClassVar[UnitName | None] = "episodes"
 
 
-class _Named(Container[str]):
-    """The fields whose names pass a test."""
-
-    def __init__(self, test: Callable[[str], bool]) -> None:
-        self._test = test
-
-    def __contains__(self, name: object) -> bool:
-        return self._test(str(name))
-
-
 def _is_of_the_last_step(name: str) -> bool:
     return name in END_FLAGS or name == "next" or name.startswith("next_")
 
 
-_OF_THE_LAST_STEP = _Named(_is_of_the_last_step)
-_OF_EVERY_STEP = _Named(lambda name: name == "reward" or may_mark_an_end(name))
+_OF_EVERY_STEP = Matching(lambda name: name == "reward" or may_mark_an_end(name))
+
+
+def _with_flags(fields: Fields) -> Container[str] | None:
+    """A window is checked for end flags, whether or not the read wants them."""
+    wanted = top_level(fields)
+    return None if wanted is None else Matching(lambda name: name in wanted or may_mark_an_end(name))
 
 
 def _refuse_crossing(
@@ -104,13 +100,17 @@ class NStepReturns(Unit, frozen=True):
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return WindowSelection(records, filter, self.n, may_shorten=True, usable=usable)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
         steps = records.episodes.windows(rows, self.n)
         taken = np.ones(steps.shape, bool)
         taken[1:] = steps[1:] != steps[:-1]
-        first, last = gather(rows, None), gather(steps[-1], _OF_THE_LAST_STEP)
+        wanted_fields = _with_flags(fields)
+        of_last = Matching(
+            lambda name: _is_of_the_last_step(name) and (wanted_fields is None or name in wanted_fields)
+        )
+        first, last = gather(rows, wanted_fields), gather(steps[-1], of_last)
         every = gather(steps.reshape(-1), _OF_EVERY_STEP)
-        names = {path[0] for path in first.columns}
+        names = set(first.top_level_names())
         for wanted, aliases in _ALIASES.items():
             if (
                 (wanted,) not in last.columns
@@ -133,7 +133,10 @@ class NStepReturns(Unit, frozen=True):
         discount = np.where(flag(last, "terminated"), 0, self.gamma ** taken.sum(axis=0))
         columns = {path: c for path, c in first.columns.items() if not _is_of_the_last_step(path[0])}
         computed = {("reward",): dense(total.astype(dtype)), ("discount",): dense(discount.astype(dtype))}
-        return first.with_columns(columns | last.columns | computed)
+        return projected(
+            first.with_columns(columns | last.columns | computed),
+            None if fields is None else (*fields, "discount"),
+        )
 
 
 def _rewards(steps: ColumnSet) -> np.ndarray:
@@ -152,9 +155,10 @@ class Windows(Unit, frozen=True):
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return WindowSelection(records, filter, self.length, may_shorten=False, usable=usable)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather) -> ColumnSet:
-        steps = gather(records.episodes.windows(rows, self.length).T.reshape(-1), None)
+    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
+        steps = gather(records.episodes.windows(rows, self.length).T.reshape(-1), _with_flags(fields))
         _refuse_crossing(steps, lambda mask: mask.reshape(-1, self.length).T, np.array(True))
+        steps = projected(steps, fields)
         return ColumnSet({path: self._fold(column) for path, column in steps.columns.items()}, len(rows))
 
     def _fold(self, column: Column) -> Column:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollstore._config.config import StorageConfig
-from rollstore._engine.interface import Reason
+from rollstore._engine.interface import Change, Reason
 from rollstore._format.settings import Settings
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.read import Read
@@ -84,12 +84,14 @@ class ReadCall(NamedTuple):
 
 class Ack(NamedTuple):
     leases: list[int]
+    change: Change | None
 
 
 class GiveBack(NamedTuple):
     lease: int
     reason: Reason
     delay: float
+    change: Change | None
 
 
 class SetWriters(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from rollstore._base import signals
-from rollstore._base.errors import LeaseLostError, RollstoreError
+from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Deadline, Steps, T, run
-from rollstore._engine.interface import Command, Engine, Found, Reason
+from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.read import Read
@@ -64,26 +64,31 @@ class RemoteEngine(Engine):
     def execute(self, command: Command[T]) -> T:
         return self.connection.ask(command)  # type: ignore[no-any-return]
 
-    def ack(self, leases: Sequence[Any]) -> None:
+    def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:
         with signals.deferred, self._acknowledging:
             try:
-                self.connection.ask(messages.Ack(list(leases)))
+                self.connection.ask(messages.Ack(list(leases), change))
             except LeaseLostError:
                 if len(leases) == 1:
                     self.connection.leases.discard(leases[0])
                 raise
             self.connection.leases.difference_update(leases)
 
-    def give_back(self, lease: Any, reason: Reason, delay: float) -> None:
+    def give_back(self, lease: Any, reason: Reason, delay: float, change: Change | None = None) -> None:
         repeats: list[int] = []
+        still_held = False
         with signals.deferred:
             try:
-                run(self.connection.call(messages.GiveBack(lease, reason, delay), repeats))
+                run(self.connection.call(messages.GiveBack(lease, reason, delay, change), repeats))
             except LeaseLostError:
                 if not repeats:  # or else the first try gave it back
                     raise
+            except RecordError:
+                still_held = True
+                raise
             finally:
-                self.connection.leases.discard(lease)
+                if not still_held:
+                    self.connection.leases.discard(lease)
 
     def change_writers(self, change: int) -> int:
         connection = self.connection

@@ -73,7 +73,7 @@ class ServerSession:
             case ReadCall():
                 return await self._read(request, call)
             case messages.Ack():
-                return engine.ack(call.leases)
+                return engine.ack(*call)
             case Command():
                 return await asyncio.to_thread(engine.execute, call) if call.slow else engine.execute(call)
             case messages.GiveBack():

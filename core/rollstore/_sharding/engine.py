@@ -11,8 +11,8 @@ from rollstore._base import signals
 from rollstore._base.errors import LeaseLostError
 from rollstore._base.logs import logger
 from rollstore._base.waiting import Steps, T, run
-from rollstore._engine.commands import Stats
-from rollstore._engine.interface import Command, Engine, Found, Reason
+from rollstore._engine.commands import Stats, Update
+from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.numbering import renumbered, whole_ids
@@ -49,6 +49,8 @@ class ShardedEngine(Engine):
 
     def execute(self, command: Command[T]) -> T:
         parts = command.for_shards(len(self._shards))
+        if len(parts) > 1 and (rehearsal := command.rehearsal()) is not None:
+            self.execute(rehearsal)
         results = run(together(self._shards[shard].connection.call(part) for shard, part in parts.items()))
         whole: Any = command.merged([self._renumbered(*each) for each in zip(results, parts, strict=True)])
         if isinstance(command, Stats):
@@ -64,7 +66,8 @@ class ShardedEngine(Engine):
             return whole_ids(result, shard, len(self._shards))
         return renumbered(result, shard, len(self._shards)) if isinstance(result, ColumnSet) else result
 
-    def ack(self, leases: Sequence[ShardLeases]) -> None:
+    def ack(self, leases: Sequence[ShardLeases], change: Change | None = None) -> None:
+        changes = self._checked(change)
         by_shard = defaultdict(list)
         for lease in leases:
             for shard, part in lease:
@@ -73,13 +76,20 @@ class ShardedEngine(Engine):
             self._check_held(leases, by_shard)
         for index, (engine, own) in enumerate(by_shard.items()):
             try:
-                engine.ack(own)
+                engine.ack(own, changes.get(engine))
             except LeaseLostError as error:
                 if not index:
                     self._let_go(leases)
                     raise
                 # Too late to refuse: `take` would drop the batch, with the part that is now acknowledged.
                 logger.warning("Part of an acknowledged lease is delivered again: %s", error)
+
+    def _checked(self, change: Change | None) -> dict[RemoteEngine, Change]:
+        """Each shard's part of a change, once all have found theirs good."""
+        parts = {} if change is None else change.for_shards(len(self._shards))
+        if change is not None and len(parts) > 1:
+            self.execute(Update(change, only_check=True))
+        return {self._shards[shard]: part for shard, part in parts.items()}
 
     def _check_held(self, leases: Sequence[ShardLeases], by_shard: dict[RemoteEngine, list[Any]]) -> None:
         if not all(run(together(engine.connection.call(Holds(own)) for engine, own in by_shard.items()))):
@@ -94,10 +104,17 @@ class ShardedEngine(Engine):
             with contextlib.suppress(LeaseLostError):
                 self.give_back(lease, "requeued", 0)
 
-    def give_back(self, lease: ShardLeases, reason: Reason, delay: float) -> None:
+    def give_back(
+        self, lease: ShardLeases, reason: Reason, delay: float, change: Change | None = None
+    ) -> None:
+        changes = self._checked(change)
+        if changes and len(lease) > 1:
+            self._check_held([lease], {self._shards[shard]: [part] for shard, part in lease})
         with contextlib.ExitStack() as each:  # which goes on after an error
             for shard, part in lease:
-                each.callback(self._shards[shard].give_back, part, reason, delay)
+                each.callback(
+                    self._shards[shard].give_back, part, reason, delay, changes.get(self._shards[shard])
+                )
 
     def change_writers(self, change: int) -> int:
         with signals.deferred:

@@ -32,6 +32,10 @@ class Backend(ABC):
     it.
     """
 
+    shows: Literal["records", "scalars", "nothing"] = "records"
+    """How much of `Chunk.records()` the storage shows to other software. What it does not show may be kept
+    in chunks of its own if it is heavy, so that a read of other fields need not load it."""
+
     _last_wait: tuple[int, float] = (-1, 0.0)
 
     def __init__(self, path: str, name: str, *, create: bool = True) -> None:

@@ -14,7 +14,7 @@ from rollstore._tables.table import Rows, Table, count_of, listed
 from rollstore._tables.trees import Tree
 
 # What changed about a row.
-PRESENCE, STATUS, PRIORITY, USES = 1, 2, 4, 8
+PRESENCE, STATUS, PRIORITY, USES, VALUES = 1, 2, 4, 8, 16
 
 _MOST_BYTES = 512 << 20
 _LEAST_KEPT = 8  # whatever their size, since one read can need several

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from rollstore._format import entries
+from rollstore._format import entries, entries_2
 from rollstore._format.rules import writes
 from rollstore._format.state.groups import NO_GROUP
-from rollstore._format.state.records import ASIDE, DELAYED, DONE, LEASED, READY, Subscription
+from rollstore._format.state.records import Records
 from rollstore._format.state.selections import SELECTIONS, for_lease, older_than
 from rollstore._format.state.state import EntryId, Holding, Outcome, Refusal, State
-from rollstore._tables.indexes import PRESENCE, USES
+from rollstore._format.state.subscriptions import ASIDE, DELAYED, DONE, LEASED, READY, WAITING, Subscription
+from rollstore._tables.indexes import PRESENCE, STATUS, USES
 from rollstore._tables.table import GONE, as_run, count_of, listed
 
 
@@ -22,7 +23,9 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
     if subscription is None:
         return Refusal.VOID
     if entry.min_version is not None:
-        _drop_stale(state, subscription, entry.min_version)
+        _drop_stale(state, subscription, stale_rows(records, subscription, entry.min_version))
+    if len(subscription.rewound):  # only to keep the list short
+        subscription.rewound = records.table.ids[subscription.rewound_rows()]
     selection = SELECTIONS[entry.unit](records, for_lease(records, subscription))
     if entry.candidates is None:
         anchors = selection.oldest(entry.most)
@@ -37,29 +40,42 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
     run = as_run(rows)
     records.set_status(subscription, run, READY, LEASED)
     records.use(run)
+    if subscription.marks is not None:
+        subscription.marks.give_turns(rows)
     state.totals.leased += len(rows)
     state.leases_single_records |= entry.unit == "records"
     return len(anchors)
 
 
-def stale_rows(state: State, subscription: Subscription, min_version: int) -> np.ndarray:
-    """The ready rows whose version is below `min_version`."""
-    ready = for_lease(state.records, subscription)
-    return older_than(state.records, min_version, ("stale", ready.key), ready.depends_on, ready.wanted)
+def stale_rows(records: Records, subscription: Subscription, min_version: int) -> np.ndarray:
+    """The ready and waiting rows whose version is below `min_version`."""
+
+    def among(rows: np.ndarray) -> np.ndarray:
+        return records.table.alive[rows] & subscription.has(rows, READY, WAITING)  # type: ignore[no-any-return]
+
+    return older_than(records, min_version, ("stale", subscription.name), PRESENCE | STATUS, among)
 
 
-def _drop_stale(state: State, subscription: Subscription, min_version: int) -> None:
+def skip(state: State, entry_id: EntryId, entry: entries_2.Skip) -> Outcome:
+    """As a claim does with all stale records, but for just those that a reader with a filter has named."""
+    if (subscription := state.records.subscriptions.get(entry.subscription)) is None:
+        return Refusal.VOID
+    _drop_stale(
+        state, subscription, subscription.having(state.records.table.find_living(entry.ids), READY, WAITING)
+    )
+    return 0
+
+
+def _drop_stale(state: State, subscription: Subscription, rows: np.ndarray) -> None:
     """One stale member makes its whole group stale, also the members that are yet to come."""
     records = state.records
-    rows = stale_rows(state, subscription, min_version)
     if not len(rows):
         return
     for group_id in records.groups.ids_in(rows):
         group = records.groups.by_id[group_id]
         if group.missing and subscription.name not in group.stale_for:
             group.stale_for.append(subscription.name)
-    rows = subscription.having(records.groups.with_mates(rows), READY)
-    records.set_status(subscription, rows, READY, DONE)
+    rows = records.change_status(subscription, records.groups.with_mates(rows), (READY, WAITING), DONE)
     state.totals.stale += len(rows)
     state.settle(rows)
 
@@ -71,22 +87,33 @@ def ack(state: State, entry_id: EntryId, entry: entries.Ack) -> Outcome:
     Repeating the last Ack succeeds, so that a handle can retry after a lost reply.
     """
     records, handle = state.records, state.handles[entry_id.handle]
-    if not all(lease in handle.leases for lease in entry.leases):
+    if not holds(state, entry_id.handle, entry):
         return 0 if entry.leases == handle.acknowledged else Refusal.VOID
     handle.acknowledged = entry.leases
     for lease in entry.leases:
         held = handle.leases.pop(lease)
         found = records.table.find_run(held.ids)
         state.totals.acknowledged += count_of(found)
-        if len(records.subscriptions) == 1 and not state.settings.keep_consumed:
+        subscription = records.subscriptions[held.subscription]
+        if (
+            len(records.subscriptions) == 1
+            and not state.settings.keep_consumed
+            and subscription.marks is None
+        ):
             records.remove(found, all_leased=True)
             continue
         rows = listed(found)
-        records.set_status(records.subscriptions[held.subscription], rows, LEASED, DONE)
+        records.set_status(subscription, rows, LEASED, DONE)
         state.settle(rows)
         if state.settings.max_uses and state.settings.keep_consumed:
-            _remove_spent(state, rows[~records.with_status(rows, READY, DELAYED, ASIDE)])
+            _remove_spent(state, rows[~records.with_status(rows, READY, DELAYED, WAITING, ASIDE)])
     return 0
+
+
+def holds(state: State, handle: int, entry: entries.Ack | entries.GiveBack) -> bool:
+    """Whether the handle has all the leases that the entry would settle."""
+    leases = entry.leases if isinstance(entry, entries.Ack) else [entry.lease]
+    return all(lease in state.handles[handle].leases for lease in leases)
 
 
 def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outcome:
@@ -140,7 +167,7 @@ def use(state: State, entry_id: EntryId, entry: entries.Use) -> Outcome:
     """
     records, max_uses = state.records, state.settings.max_uses
     rows, times = np.unique(records.table.find(entry.ids), return_counts=True)
-    if GONE in rows or not state.ratio_allows_sample():
+    if not records.present(rows).all() or not state.ratio_allows_sample():
         return Refusal.VOID
     if max_uses and (records.uses[rows] + times > max_uses).any():
         return Refusal.VOID
@@ -156,7 +183,7 @@ def _remove_spent(state: State, rows: np.ndarray) -> None:
     """A record that has reached `max_uses` leaves, unless it is leased."""
     records = state.records
     spent = records.uses[rows] >= (state.settings.max_uses or np.inf)
-    records.remove(rows[spent & ~records.with_status(rows, LEASED)])
+    records.retire(rows[spent & ~records.with_status(rows, LEASED)])
 
 
 def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Outcome:
@@ -172,8 +199,9 @@ def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Ou
 def delete(state: State, entry_id: EntryId, entry: entries.Delete) -> Outcome:
     """Remove records, leased or not. Gives how many there were."""
     rows = np.unique(state.records.table.find_living(entry.ids))
+    count = int(np.count_nonzero(state.records.present(rows)))
     state.records.remove(rows)
-    return len(rows)
+    return count
 
 
 def time_out_groups(state: State, entry_id: EntryId, entry: entries.TimeOutGroups) -> Outcome:

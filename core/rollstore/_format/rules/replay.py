@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollstore._format import entries
-from rollstore._format.entries import Header, chunk_keys
-from rollstore._format.rules import deliveries, handles, upkeep, writes
+from rollstore._format import entries, entries_2
+from rollstore._format.entries import chunk_keys
+from rollstore._format.headers import Header
+from rollstore._format.rules import deliveries, handles, marks, updates, upkeep, writes
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 
 
@@ -61,6 +62,13 @@ _RULES: dict[type, Callable[[State, EntryId, Any], Outcome]] = {
     entries.Configure: upkeep.configure,
     entries.Checkpoint: upkeep.checkpoint,
     entries.Upload: upkeep.upload,
-    entries.ExtendedWrite: writes.write,
-    entries.Repack: upkeep.repack,
+    entries_2.ExtendedWrite: writes.write,
+    entries_2.Repack: upkeep.repack,
+    entries_2.Update: updates.update,
+    entries_2.Describe: updates.describe,
+    entries_2.GiveUpWaiting: updates.give_up_waiting,
+    entries_2.Skip: deliveries.skip,
+    entries_2.Mark: marks.mark,
+    entries_2.Unmark: marks.unmark,
+    entries_2.Rewind: marks.rewind,
 }

@@ -55,7 +55,7 @@ def make_room(state: State, usage: Usage, writer: int) -> bool:
         if group is not None and group.missing:
             group.evicted = True
     still_consumed = records.retention[unread] != ACTIVE
-    records.remove(np.concatenate([consumed, unread[still_consumed]]))
+    records.retire(np.concatenate([consumed, unread[still_consumed]]))
     _evict(state, unread[~still_consumed], writer)
     return True
 
@@ -69,20 +69,21 @@ def _evicts_from_the_front(state: State) -> bool:
         and not (settings.max_bytes or settings.max_groups or records.consumed or records.groups.in_use)
         and records.in_a_run
         and not records.any_leased
+        and not any(len(subscription.rewound) for subscription in records.subscriptions.values())
     )
 
 
 def _evict(state: State, rows: Rows, writer: int) -> None:
     state.observer.evicting(writer, rows)
     state.totals.evicted += count_of(rows)
-    state.records.remove(rows)
+    state.records.retire(rows)
 
 
 def evict_late_members(state: State, group_ids: list[int], writer: int) -> None:
     """Members that arrive after their group was evicted go too."""
     groups = [state.records.groups.by_id[group_id] for group_id in group_ids]
     if ids := [group.ids for group in groups if group.evicted]:
-        _evict(state, state.records.table.find(np.concatenate(ids)), writer)
+        _evict(state, state.records.find_present(np.concatenate(ids)), writer)
 
 
 def _victims(records: Records, order: str, needed: Usage) -> tuple[np.ndarray, Usage | None]:
@@ -132,7 +133,7 @@ def jammed_by_groups(state: State, usage: Usage) -> bool:
     if state.settings.group_timeout or state.leases_single_records or not records.groups.open:
         return False
     groups = [records.groups.by_id[group_id] for group_id in records.groups.open.values()]
-    rows = records.table.find(np.concatenate([group.ids for group in groups]))
+    rows = records.find_present(np.concatenate([group.ids for group in groups]))
     started = sum(group.counted > 0 for group in groups)
     stuck = Usage(len(rows) + usage.records, records.size.total(rows) + usage.bytes, started + usage.groups)
     return excess(state.settings, stuck) is not None

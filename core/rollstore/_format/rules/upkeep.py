@@ -4,6 +4,7 @@ import numpy as np
 
 from rollstore._format import entries
 from rollstore._format.entries import chunk_keys
+from rollstore._format.entries_2 import FieldChunks, Repack
 from rollstore._format.rules import room
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 from rollstore._tables.table import GONE
@@ -26,7 +27,7 @@ def configure(state: State, entry_id: EntryId, entry: entries.Configure) -> Outc
     for holdings in (state.delays, *(handle.leases for handle in state.handles.values())):
         for name in [each for each, held in holdings.items() if held.subscription not in new.subscriptions]:
             del holdings[name]
-    records.subscribe(new.subscriptions)
+    state.undescribed |= records.configure(new) and records.table.count > 0
     state.settle(records.table.living())
     if new.samples_per_insert != old.samples_per_insert:
         paid = min(records.count, new.min_size or 0)
@@ -54,13 +55,22 @@ def upload(state: State, entry_id: EntryId, entry: entries.Upload) -> Outcome:
     return Refusal.VOID if state.revision else 0
 
 
-def repack(state: State, entry_id: EntryId, entry: entries.Repack) -> Outcome:
-    """The records that are still stored now lie in the entry's chunks, which frees their old ones."""
+def repack(state: State, entry_id: EntryId, entry: Repack) -> Outcome:
+    """The records that are still stored now lie in the entry's chunks, which frees their old ones.
+
+    A field's value that has been updated or moved since it was copied stays where it is.
+    """
     chunks, found = state.chunks, state.records.table.find(entry.ids)
-    pieces = np.split(found, np.cumsum(entry.chunks)[:-1])
-    for key, piece in zip(chunk_keys(*entry_id, len(entry.chunks)), pieces, strict=False):
+    keys = iter(chunk_keys(*entry_id, len(entry.chunks)))
+    if entry.field is not None:
+        layer = chunks.layer(entry.field)
+        rows = np.where(layer.part[found] == entry.sources, found, GONE)
+        chunks.add_field(FieldChunks(entry.field, layer.size[found], entry.chunks), keys, rows)
+        return 0
+    for key, piece in zip(keys, np.split(found, np.cumsum(entry.chunks)[:-1]), strict=False):
         indices = np.flatnonzero(piece != GONE)
         rows = piece[indices]
-        chunks.release(rows)
-        chunks.add_part(key, chunks.moved_pointers(), rows, indices, state.records.size.total(rows))
+        chunks.release_own(rows)
+        size = int(chunks.own_sizes(state.records.size[rows], rows).sum())
+        chunks.add_part(key, chunks.moved_pointers(), rows, indices, size)
     return 0

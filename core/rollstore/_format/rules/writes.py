@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from rollstore._format.entries import ExtendedWrite, Withdraw, Write, chunk_keys
+from rollstore._format.entries import Withdraw, Write, chunk_keys
+from rollstore._format.entries_2 import ExtendedWrite
 from rollstore._format.rules import room
-from rollstore._format.state.records import ASIDE, DONE, NO_VERSION, READY
+from rollstore._format.state.records import NO_VERSION
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._format.state.subscriptions import ASIDE, DONE, READY, WAITING
 from rollstore._records.sizes import total_bytes
 from rollstore._tables.table import listed
 
@@ -71,6 +73,10 @@ def _try(state: State, entry_id: EntryId, entry: Write, first_in_line: bool) -> 
         return _discard(state, entry_id, entry, state.recent_keys[entry.key])
     if state.stream.status == "ended":
         return _discard(state, entry_id, entry, Refusal.ENDED)
+    if state.records.noted and not (
+        isinstance(entry, ExtendedWrite) and entry.notes.keys() >= state.records.noted.keys()
+    ):
+        return _discard(state, entry_id, entry, Refusal.LACKS_NOTES)
     usage = usage_of(state, entry)
     if usage is None:
         return _discard(state, entry_id, entry, Refusal.GROUP_SIZE)
@@ -110,7 +116,9 @@ def _store(
     if entry.versions is not None:
         records.version[rows] = np.where(entry.versions < 0, NO_VERSION, entry.versions)
     if entry.chunks:
-        _add_chunks(state, entry_id, entry, first, size)
+        _add_chunks(state, entry_id, entry, rows, size)
+    if isinstance(entry, ExtendedWrite) and entry.notes:
+        records.note(rows, entry.notes)
     state.observer.admitted(entry_id, rows)
     if entry.episodes and entry.episode_ends:
         breaks = entry.episode_breaks if isinstance(entry, ExtendedWrite) else None
@@ -129,14 +137,20 @@ def _store(
     return first, entry.count
 
 
-def _add_chunks(state: State, entry_id: EntryId, entry: Write, first_id: int, size: int) -> None:
+def _add_chunks(state: State, entry_id: EntryId, entry: Write, rows: slice, size: int) -> None:
+    first_id, sizes = state.next_id - entry.count, entry.sizes
+    if isinstance(entry, ExtendedWrite) and entry.heavy:
+        keys = iter(chunk_keys(*entry_id, entry.chunk_count())[len(entry.chunks) :])
+        for field in entry.heavy:
+            state.chunks.add_field(field, keys, listed(rows))
+            sizes, size = sizes - field.sizes, size - total_bytes(field.sizes, entry.count)
     if len(entry.chunks) == 1:
         state.chunks.add_runs((*entry_id, 0), [first_id], entry.chunks, [size])
         return
     starts = np.cumsum([0, *entry.chunks[:-1]])
-    sizes = np.add.reduceat(np.broadcast_to(entry.sizes, entry.count), starts).tolist()
+    chunk_sizes = np.add.reduceat(np.broadcast_to(sizes, entry.count), starts).tolist()
     state.chunks.add_runs(
-        (*entry_id, np.arange(len(starts))), (starts + first_id).tolist(), entry.chunks, sizes
+        (*entry_id, np.arange(len(starts))), (starts + first_id).tolist(), entry.chunks, chunk_sizes
     )
 
 
@@ -163,8 +177,11 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
             if records.with_status(members, ASIDE).any():
                 records.set_aside(members)
                 state.settle(members)
+        for subscription in map(records.subscriptions.__getitem__, state.settings.wait_for):
+            members = records.table.find(group.ids)
+            if subscription.has(members, ASIDE).any():
+                state.settle(records.change_status(subscription, members, (READY, WAITING), ASIDE))
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
-            late = subscription.having(records.table.find(group.ids), READY)
-            records.set_status(subscription, late, READY, DONE)
+            late = records.change_status(subscription, records.table.find(group.ids), (READY, WAITING), DONE)
             state.totals.stale += len(late)
             state.settle(late)

@@ -1,13 +1,14 @@
 """Which chunk holds each record, and which chunks nothing refers to any more."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 
 from rollstore._format.entries import chunk_key
-from rollstore._tables.table import Rows, Table, listed
+from rollstore._format.entries_2 import FieldChunks
+from rollstore._tables.table import GONE, Rows, Table, listed
 
 NO_PART = -1
 CHUNK_BYTES = 256 << 10
@@ -64,13 +65,29 @@ class Part(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 class Pointers:
     """For each record, a part and the record's index in it."""
 
-    def __init__(self, records: Table, suffix: str) -> None:
-        self.part = records.column(f"part{suffix}", np.int64, NO_PART)
-        self.index = records.column(f"index{suffix}", np.int32)
+    def __init__(self, records: Table, suffix: str = "") -> None:
+        self.names = [f"part{suffix}", f"index{suffix}"]
+        self.part = records.column(self.names[0], np.int64, NO_PART)
+        self.index = records.column(self.names[1], np.int32)
+
+
+class Layer(Pointers):
+    """Where one top-level field lies apart from its record, because it is heavy or was updated.
+
+    Once a record points to a part here, it always does, and the value in its own chunk no longer counts.
+    """
+
+    def __init__(self, records: Table, field: str) -> None:
+        super().__init__(records, f":{field}")
+        self.names.append(f"size:{field}")
+        self.size = records.column(self.names[-1], np.int64)
 
 
 class Chunks:
-    """A record lies in the run that it was written with, unless it has been repacked into a part."""
+    """A record lies in the run that it was written with, unless it has been repacked into a part.
+
+    Some of its fields may lie in parts of their own, as `layers` says.
+    """
 
     def __init__(self, records: Table) -> None:
         self._records = records
@@ -78,6 +95,7 @@ class Chunks:
         self.parts: dict[int, Part] = {}
         self.next_part = 0
         self.moved: Pointers | None = None
+        self.layers: dict[str, Layer] = {}
         self.stored_bytes = 0  # with the bytes of records that have left; no rule depends on it
         self.freed: list[str] = []  # the replica empties this; it is not part of the state
 
@@ -103,19 +121,47 @@ class Chunks:
 
     def moved_pointers(self) -> Pointers:
         """Made at the first repack, since a checkpoint of format 1 has no such columns."""
-        self.moved = self.moved or Pointers(self._records, "")
+        self.moved = self.moved or Pointers(self._records)
         return self.moved
 
+    def layer(self, field: str) -> Layer:
+        """Made when it is first needed."""
+        if field not in self.layers:
+            self.layers[field] = Layer(self._records, field)
+        return self.layers[field]
+
+    def add_field(self, field: FieldChunks, keys: Iterator[str], rows: np.ndarray) -> None:
+        """The field of these rows now lies in chunks under the next keys. Rows that are GONE are left out."""
+        layer, start, sizes = self.layer(field.name), 0, np.broadcast_to(field.sizes, len(rows))
+        self.release_parts(layer.part[rows[rows != GONE]])
+        for length in field.chunks:
+            piece, own_sizes = rows[start : start + length], sizes[start : start + length]
+            indices = np.flatnonzero(piece != GONE)
+            self.add_part(next(keys), layer, piece[indices], indices, int(own_sizes.sum()))
+            layer.size.array()[piece[indices]] = own_sizes[indices]
+            start += length
+
+    def own_sizes(self, sizes: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """From the sizes of these records, the bytes of them that lie in no layer."""
+        return sum((-layer.size[rows] for layer in self.layers.values()), sizes)
+
     def release(self, rows: Rows) -> None:
-        """These records leave their chunks. A chunk that no record needs any more is freed."""
+        """These records leave all their chunks. A chunk that no record needs any more is freed."""
+        for layer in self.layers.values():
+            self.release_parts(layer.part[rows])
+        self.release_own(rows)
+
+    def release_own(self, rows: Rows) -> None:
+        """Like `release`, but for the layers."""
         if self.moved is not None:
             parts = self.moved.part[rows]
-            self._release_parts(parts)
+            self.release_parts(parts)
             rows = listed(rows)[parts == NO_PART]
         if self.runs.table.count:
             self.stored_bytes -= self.runs.release(self._records.ids[rows], self.freed)
 
-    def _release_parts(self, parts: np.ndarray) -> None:
+    def release_parts(self, parts: np.ndarray) -> None:
+        """For each of these, one record fewer points to the part."""
         for part_id, count in Counter(parts[parts != NO_PART].tolist()).items():
             part = self.parts[part_id]
             part.left -= count
@@ -137,6 +183,8 @@ class Chunks:
 
     def forget_all(self) -> None:
         """For a state that moves to another storage."""
-        for name in ("part", "index"):
-            self._records.columns.pop(name, None)
+        for pointers in filter(None, [self.moved, *self.layers.values()]):
+            for name in pointers.names:
+                del self._records.columns[name]
+        self.layers = {}
         self.runs, self.parts, self.moved, self.stored_bytes, self.freed = Runs(), {}, None, 0, []

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstore._format.entries import FOLLOWS_GAP, STARTS_EPISODE
+from rollstore._format.entries_2 import FOLLOWS_GAP, STARTS_EPISODE
 from rollstore._tables.indexes import PRESENCE, Indexes
 from rollstore._tables.table import GONE, NO_ROWS, Rows, Table
 

@@ -5,15 +5,8 @@ from collections.abc import Callable, Hashable
 import msgspec
 import numpy as np
 
-from rollstore._format.state.records import (
-    ACTIVE,
-    CONSUMED,
-    DONE,
-    LEASED,
-    READY,
-    Records,
-    Subscription,
-)
+from rollstore._format.state.records import ACTIVE, CONSUMED, Records
+from rollstore._format.state.subscriptions import DONE, LEASED, READY, UNREAD, Subscription
 from rollstore._tables.indexes import PRESENCE, STATUS, Scoring, T
 from rollstore._tables.table import NO_ROWS, TableColumn
 from rollstore._tables.trees import MaxTree, SumTree
@@ -31,10 +24,11 @@ class Filter(msgspec.Struct):
     subscription: Subscription | None = None  # if exactly its ready records are wanted
     passes_all: bool = False
     before_indexing: Callable[[Hashable], None] | None = None  # told the key of each index that is used
+    first: np.ndarray | None = None  # rows that count as older than all others, in their order
 
 
 def for_lease(records: Records, subscription: Subscription) -> Filter:
-    """Ready records. A member that is leased, delayed or set aside holds back its whole unit."""
+    """Ready records. A member that is leased, delayed, waiting or set aside holds back its whole unit."""
 
     def wanted(rows: np.ndarray) -> np.ndarray:
         return records.table.alive[rows] & (subscription.status[rows] == READY)  # type: ignore[no-any-return]
@@ -44,18 +38,29 @@ def for_lease(records: Records, subscription: Subscription) -> Filter:
         return (status != READY) & (status != DONE)  # type: ignore[no-any-return]
 
     passes_all = subscription.counts[READY] == records.table.count
-    return Filter(("lease", subscription.name), PRESENCE | STATUS, wanted, vetoes, subscription, passes_all)
+    first = subscription.rewound_rows() if len(subscription.rewound) else None
+    return Filter(
+        ("lease", subscription.name), PRESENCE | STATUS, wanted, vetoes, subscription, passes_all, first=first
+    )
 
 
 def for_eviction(records: Records, consumed: bool) -> Filter:
-    """Either the groups that are wholly consumed, or the others that have no leased member."""
+    """Either the groups that are wholly consumed, or the others in which no member is leased, or unread
+    after a rewind.
+    """
 
     def wanted(rows: np.ndarray) -> np.ndarray:
         mask: np.ndarray = records.table.alive[rows]
         return mask & (records.retention[rows] == (CONSUMED if consumed else ACTIVE))  # type: ignore[no-any-return]
 
     def vetoes(rows: np.ndarray) -> np.ndarray:
-        return records.retention[rows] == ACTIVE if consumed else records.with_status(rows, LEASED)
+        if consumed:
+            return records.retention[rows] == ACTIVE  # type: ignore[no-any-return]
+        mask = records.with_status(rows, LEASED)
+        for each in records.subscriptions.values():
+            if len(each.rewound):
+                mask |= np.isin(records.table.ids[rows], each.rewound) & each.has(rows, *UNREAD)
+        return mask
 
     return Filter(("evict", consumed), PRESENCE | STATUS, wanted, vetoes)
 
@@ -74,6 +79,10 @@ class Selection:
 
     def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
         """The anchors whose eligibility or score may follow from a change to these rows."""
+        return rows
+
+    def anchors_of(self, rows: np.ndarray) -> np.ndarray:
+        """The anchors of these rows' units, each once, in the order in which the rows come."""
         return rows
 
     def members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -103,6 +112,14 @@ class Selection:
 
     def oldest(self, most: int) -> np.ndarray:
         """The first eligible anchors, up to `most`."""
+        if (first := self.filter.first) is None:
+            return self._lowest_ids(most)
+        first = self.anchors_of(first)
+        anchors = first[self.eligible(first)][:most]
+        others = self._lowest_ids(most + len(anchors)) if len(anchors) < most else NO_ROWS
+        return np.concatenate([anchors, others[~np.isin(others, anchors)]])[:most]
+
+    def _lowest_ids(self, most: int) -> np.ndarray:
         if self.shape == "records" and self.filter.subscription:
             return self.filter.subscription.oldest_ready(most)
         return self.nth(np.arange(min(most, self.count())))
@@ -188,6 +205,11 @@ class GroupSelection(_SetSelection):
         if not self.records.groups.in_use:
             return anchors, np.arange(len(anchors))
         return super().all_members(anchors)
+
+    def anchors_of(self, rows: np.ndarray) -> np.ndarray:
+        ids = zip(self.records.table.ids[rows].tolist(), self.records.groups.of(rows), strict=True)
+        firsts = dict.fromkeys(own if group is None else group.ids.item(0) for own, group in ids)
+        return self.records.table.find(np.array(list(firsts), np.int64))
 
     def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
         return np.union1d(rows, self.records.groups.leaders(rows)) if self.records.groups.in_use else rows

@@ -25,6 +25,7 @@ class Refusal(enum.IntEnum):
     WITHDRAWN = -6
     GROUP_SIZE = -7
     OUTDATED = -8  # the buffer was upgraded before the entry landed
+    LACKS_NOTES = -9  # the settings came to ask for more before the entry landed
 
 
 Outcome = int | tuple[int, int]
@@ -84,6 +85,9 @@ class Observer:
     def admitted(self, entry_id: EntryId, rows: slice) -> None:
         """The records of a write have been given these rows."""
 
+    def updated(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
+        """These fields have new values. `among` gives the index of each row in the update."""
+
     def removing(self, rows: Rows) -> None:
         """These rows are about to be removed."""
 
@@ -120,6 +124,8 @@ class State:
         self.recent_keys: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self.leases_single_records = False
         self.ratio_start = (0, 0)  # totals written and sampled when samples_per_insert was set
+        self.updates = 0  # how many there have been
+        self.undescribed = False  # whether some records lack the notes that the settings ask for
         self.checkpoint_covers = 0
         self.checkpoint_keys: list[str] = []
         self.checkpoint_size = 0
@@ -131,7 +137,12 @@ class State:
 
     def settle(self, rows: np.ndarray) -> None:
         """Call it after statuses have changed. See `Records.settle`."""
-        self.records.settle(rows, self.settings.keep_consumed)
+        self.records.settle(rows, self.settings.keep_consumed, not self.undescribed)
+
+    @property
+    def progress(self) -> int:
+        """Grows with everything that could be the supplying of a field, or the first half of that."""
+        return self.updates + self.totals.acknowledged + self.totals.stale
 
     def samples_owed(self) -> float:
         """How far the readers are behind `samples_per_insert`."""

@@ -6,10 +6,12 @@ import msgspec
 import numpy as np
 
 from rollstore._format.entries import MOST_IDS, is_int64, require
+from rollstore._format.notes import BFLOAT16
 from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.groups import NO_GROUP
-from rollstore._format.state.records import ASIDE, CONSUMED, DELAYED, LEASED, READY, SHELVED
+from rollstore._format.state.records import CONSUMED, KEPT, SHELVED
 from rollstore._format.state.state import State
+from rollstore._format.state.subscriptions import ASIDE, DONE, LEASED, UNREAD, WAITING
 
 
 def check_state(state: State) -> None:
@@ -17,18 +19,27 @@ def check_state(state: State) -> None:
     records = state.records
     rows = records.table.living()
     ids, retention = records.table.ids[rows], records.retention[rows]
-    counters = [state.next_id, state.position, state.revision, *msgspec.structs.astuple(state.totals)]
+    counters = [
+        state.next_id,
+        state.position,
+        state.revision,
+        state.updates,
+        *msgspec.structs.astuple(state.totals),
+    ]
     counters += [count for subscription in records.subscriptions.values() for count in subscription.counts]
     require(all(abs(counter) < MOST_IDS for counter in counters) and state.revision > 0, "counters")
     require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")
     require(np.isfinite(records.priority[rows]).all(), "priorities")
-    counted = rows[retention != SHELVED]
+    counted = rows[retention < SHELVED]
     found = (len(counted), records.size.total(counted), int(np.count_nonzero(retention == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
     _check_deliveries(state, rows)
     _check_groups(state, rows)
     _check_parts(state, rows)
+    _check_marks(state, rows)
+    require(all((field.kind[rows] <= BFLOAT16).all() for field in records.noted.values()), "notes")
+    require(state.format > 1 or not records.noted, "settings")
     for entry_id, entry in state.parked.items():
         require(entry_id.handle in state.handles, "parked writes")
         entry.check()
@@ -42,8 +53,8 @@ def _check_deliveries(state: State, rows: np.ndarray) -> None:
     for name, subscription in records.subscriptions.items():
         statuses = subscription.status[rows]
         counts = np.bincount(statuses, minlength=len(subscription.counts))
-        require(len(counts) == len(subscription.counts) == ASIDE + 1, "statuses")
-        require(all(counts[s] == subscription.counts[s] for s in (READY, LEASED, DELAYED, ASIDE)), "statuses")
+        require(len(counts) == len(subscription.counts) == WAITING + 1, "statuses")
+        require(all(counts[s] == subscription.counts[s] for s in (*UNREAD, ASIDE)), "statuses")
         held_ids = np.concatenate([rows[:0], *(held.ids for held in leases if held.subscription == name)])
         require(
             np.array_equal(np.sort(records.table.find_living(held_ids)), rows[statuses == LEASED]), "leases"
@@ -64,9 +75,26 @@ def _check_groups(state: State, rows: np.ndarray) -> None:
 
 def _check_parts(state: State, rows: np.ndarray) -> None:
     chunks, pointed_at = state.chunks, Counter[int]()
-    if chunks.moved is not None:
-        pointed_at.update(chunks.moved.part[rows].tolist())
-        require((chunks.moved.index[rows] >= 0).all(), "parts")
+    for pointers in filter(None, [chunks.moved, *chunks.layers.values()]):
+        pointed_at.update(pointers.part[rows].tolist())
+        require((pointers.index[rows] >= 0).all(), "parts")
     del pointed_at[NO_PART]
     require(pointed_at == {part_id: part.left for part_id, part in chunks.parts.items()}, "parts")
     require(max(chunks.parts, default=-1) < chunks.next_part < MOST_IDS, "parts")
+
+
+def _check_marks(state: State, rows: np.ndarray) -> None:
+    records = state.records
+    kept = rows[records.retention[rows] == KEPT]
+    require((records.retention[rows] <= KEPT).all() and records.pinned(kept).all(), "marks")
+    for subscription in records.subscriptions.values():
+        require(
+            is_int64(subscription.rewound) and len(set(subscription.rewound)) == len(subscription.rewound),
+            "marks",
+        )
+        if (marks := subscription.marks) is not None:
+            require(
+                0 < min(marks.serials.values()) <= marks.last_serial < MOST_IDS > marks.last_turn >= 0,
+                "marks",
+            )
+            require(subscription.has(rows[marks.since(1, rows)], DONE).all(), "marks")

@@ -1,0 +1,54 @@
+"""The values that a handle on storage keeps in memory for its samples."""
+
+import numpy as np
+
+from rollstore._payloads.pools import NOT_HELD, Pools
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.sizes import measure
+from rollstore._tables.table import Rows, Table, as_run, listed
+
+
+class Room:
+    """The bytes that the caches of one handle may still take."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.left = size
+
+
+class Cache:
+    """Of the records' own chunks, or of one layer. When there is no room, other records are read from
+    storage each time. For random reads, no other policy hits more often."""
+
+    def __init__(self, table: Table, room: Room, lends: bool, field: str | None) -> None:
+        self.pools, self._room, self._field = Pools(table, lends, field), room, field
+        self._usual_size: int | None = None
+        self.attach(table)
+
+    def attach(self, table: Table) -> None:
+        self.pools.attach(table)
+        self._unusual = table.local_column(("cached bytes", self._field), np.int64)  # beyond the usual size
+
+    def lacks(self, rows: Rows) -> np.ndarray:
+        return self.pools.slot[rows] == NOT_HELD  # type: ignore[no-any-return]
+
+    def keep(self, rows: np.ndarray, source: ColumnSet, inside: np.ndarray) -> None:
+        """Those of the distinct rows that it lacks, if they fit. `inside` gives their indices in the
+        source.
+        """
+        new = self.lacks(rows)
+        if self._room.left <= 0 or not new.any():
+            return
+        rows, batch = rows[new], source.take(as_run(inside[new]))
+        sizes = np.broadcast_to(measure(batch), batch.length)
+        if (size := int(sizes.sum())) < self._room.left:
+            self._room.left -= size
+            self._usual_size = int(sizes[0]) if self._usual_size is None else self._usual_size
+            if self._unusual.values is not None or (sizes != self._usual_size).any():
+                self._unusual[rows] = sizes - self._usual_size
+            self.pools.put(rows, batch, None, self._room.size)
+
+    def release(self, rows: Rows) -> None:
+        if self._usual_size is not None and len(held := listed(rows)[~self.lacks(rows)]):
+            self.pools.release(held)
+            self.pools.slot[held] = NOT_HELD
+            self._room.left += len(held) * self._usual_size + self._unusual.total(held)

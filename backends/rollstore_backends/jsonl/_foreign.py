@@ -16,7 +16,6 @@ from rollstore_backends.jsonl._ledger import Lines, Span
 
 _CHUNK_BYTES, _CHUNK_LINES = 256 << 10, 1024
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _logger = logging.getLogger("rollstore")
 
 
@@ -35,8 +34,7 @@ def _record(content: bytes) -> dict[str, Any]:
         except ValueError:
             value = json.loads(content.decode())  # slower, but it knows NaN and Infinity
     except UnicodeDecodeError:
-        cause = "UTF-16 or UTF-32" if content.startswith(_WIDE_MARKS) else "not UTF-8"
-        raise ValueError(f"the text is {cause}: save the file as UTF-8") from None
+        raise ValueError("the text is not UTF-8 (UTF-16, perhaps): save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"not one JSON object ({error.msg}: column {error.pos + 1})") from None
     except RecursionError:

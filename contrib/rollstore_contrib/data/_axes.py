@@ -29,6 +29,19 @@ class _Row(NamedTuple):
     obs_axes: int
     plural: bool
 
+    @property
+    def nested(self) -> bool:
+        return self.obs_axes > 1
+
+    @property
+    def flagged(self) -> bool:
+        return bool(self.series.keys() & FLAGS)
+
+    @property
+    def named(self) -> bool:
+        """A vector of rewards has neither a plural nor a series of flags."""
+        return "reward" in self.series and (self.plural or self.flagged)
+
 
 def _row(record: Mapping[str, Any], source: Source) -> _Row | None:
     fields = {name: usual_field(name) for name in record} | _mapped(source)
@@ -78,39 +91,49 @@ def holds_columns(document: Mapping[str, Any], source: Source) -> bool:
 def axes_of(block: Block, source: Source) -> str:
     if source.options.axes is not None:
         return source.options.axes
-    if _row(block.part(0, 1).records()[0], source) is None:
+    if (first := _row(block.part(0, 1).records()[0], source)) is None:
         return STEP
     sample = [_row(record, source) for record in block.part(0, _SAMPLE_ROWS).records()]
     rows = [row for row in sample if row is not None]
-    first = rows[0]
-    nested, rewarded = first.obs_axes > 1, "reward" in first.series
-    flagged = bool(first.series.keys() & FLAGS)
-    named = rewarded and (first.plural or flagged)  # a vector of rewards has neither
-    if len(rows) < len(sample):
-        return EPISODE_STEP if named and first.steps > 1 and not block.rectangular else STEP
+    if len(rows) < len(sample):  # a broken episode, or a step that fits by chance
+        return EPISODE_STEP if first.named and first.steps > 1 and not block.rectangular else STEP
     if len({row.steps for row in rows}) > 1:
-        return EPISODE_STEP if named or first.plural or nested or first.has_last_obs else STEP
-    if "next_obs" in first.series and (axes := _axes_by_next_obs(rows)):
-        return (
-            axes if axes == EPISODE_STEP or (first.steps > 1 and (flagged or (rewarded and nested))) else STEP
-        )
-    if not rewarded and not flagged:
-        likely = first.plural and nested and (first.obs_axes == 2 or first.steps > _CHANNELS)
+        return EPISODE_STEP if first.named or first.plural or first.nested or first.has_last_obs else STEP
+    if (axes := _axes_of_equal_rows(rows, block)) is not None:
+        return axes
+    if first.nested or (first.plural and not block.rectangular):
+        source.warn(f"each row was read as one step. If that is wrong, give {_CHOICE}.")
+    return STEP
+
+
+def _axes_of_equal_rows(rows: list[_Row], block: Block) -> str | None:
+    """None if they are probably steps, whose shapes fit by chance or which hold several agents."""
+    first = rows[0]
+    by_next_obs = _axes_by_next_obs(rows) if "next_obs" in first.series else None
+    if by_next_obs == STEP_ENV:
+        return STEP if first.steps == 1 else STEP_ENV if first.flagged else None
+    if by_next_obs:
+        return by_next_obs
+    if first.has_last_obs and not block.rectangular and (first.plural or (first.nested and first.steps > 1)):
+        # Several whole numbers are seldom one action, and two are seldom one observation.
+        counted = first.series.get("action" if first.steps > 1 else "obs")
+        if isinstance(counted, list | np.ndarray) and all(isinstance(v, int | np.integer) for v in counted):
+            return EPISODE_STEP
+    if "reward" in first.series or first.flagged:
+        likely = (first.named or first.nested) and (first.steps > 1 or first.nested)
     else:
-        likely = (named or nested) and (first.steps > 1 or nested)
-    if not likely:
-        if nested or (first.plural and not block.rectangular):
-            source.warn(f"each row was read as one step. If that is wrong, give {_CHOICE}.")
-        return STEP
-    if first.steps == 1 and block.rectangular and not first.has_last_obs:
-        return STEP
+        likely = first.plural and first.nested and (first.obs_axes == 2 or first.steps > _CHANNELS)
+    flag_per_row = not first.flagged and any(usual_field(name) in FLAGS for name in block.columns)
+    if not likely or (flag_per_row and block.rectangular and "reward" not in first.series):
+        return None
     if first.steps > 1 and (first.has_last_obs or _flags_are_last(rows)):
         return EPISODE_STEP
-    if not block.rectangular and (named or first.plural):
-        return EPISODE_STEP
-    if not nested and not flagged and any(usual_field(name) in FLAGS for name in block.columns):
-        return STEP  # a vector of rewards, as long as the observation by chance
-    source.line = 0
+    if not block.rectangular:
+        return EPISODE_STEP if first.named or first.plural else None
+    if first.steps == 1:
+        return None if first.has_last_obs else STEP
+    if not first.flagged and (flag_per_row or not first.plural):
+        return None
     raise ValueError(
         f"each row has {first.steps} actions, which may be several steps: give {_CHOICE}, or --axes step"
     )
@@ -136,7 +159,7 @@ def _flags_are_last(rows: list[_Row]) -> bool:
 def unfolded(blocks: Iterator[Block], axes: str, source: Source) -> Iterator[Block]:
     """The same data with a row for each step."""
     source.note(
-        f"The axes are [{axes.replace(',', ', ')}]: each row holds many steps, which became a record each."
+        f"The axes are [{axes.replace(',', ', ')}]: a row holds many records. --axes step keeps it whole."
     )
     episodes = 0
     for block in blocks:

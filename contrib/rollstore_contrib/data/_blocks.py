@@ -41,7 +41,8 @@ class Block:
     layout: str | None = None
     fields: Mapping[str, str] | None = None  # these two as in `Steps`
     episode: Hashable = None
-    policy: Hashable = None  # whose steps these are, if they are all of one
+    agents: list[Any] | None = None  # by row, while the columns get their types
+    agent: Hashable = None  # if there is only one
     transitions: bool = False
 
     @classmethod

@@ -24,6 +24,7 @@ _WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "wahr", "vrai", "verdadero"], True),
     **dict.fromkeys(["false", "f", "no", "n", "falsch", "faux", "falso"], False),
 }
+NO_VALUE = {"", "na", "n/a", "#n/a", "null", "none", "\\n"}
 _TYPE_NAME = r"(?:np\.|numpy\.|torch\.)?(?:array|tensor|float\d+|u?int\d+|bool_?)"
 _CALL = re.compile(rf"{_TYPE_NAME}\(")
 _KEYWORD = re.compile(
@@ -76,6 +77,11 @@ def flag(value: Any) -> bool:
     if isinstance(value, int | float | np.number | np.bool_) and value in (0, 1):
         return bool(value)
     raise ValueError(f"{shown(value)} is neither true nor false")
+
+
+def is_missing(text: str) -> bool:
+    """Whether it is what programs write in place of a number that they lack."""
+    return text.strip().lower() in NO_VALUE - {"none"} or text.startswith("#")
 
 
 def looks_numeric(text: str) -> bool:

@@ -33,8 +33,6 @@ class Mapper:
         self._report.layout = self._report.layout or block.layout
         choices = self._choices(block)
         block.transitions = self._transitions
-        if len(policies := block.columns.get("policy", ())) and block.layout and isinstance(policies, list):
-            block.policy = str(policies[0])
         marks = self._marks(block, choices)
         chosen = {
             field: self._chosen(block, choice) for field, choice in choices.items() if field not in MARKS
@@ -51,6 +49,8 @@ class Mapper:
         if block.transitions:
             block.columns |= self._end_flags(flags, block.length) | marks
             varied = bool(_names.actor_columns(rest))
+            block.agents = _agents(rest)
+            block.agent = block.agents[0] if block.agents and len(set(block.agents)) == 1 else None
             for field in (field for field in VALUES if field in chosen):
                 block.columns[field] = self._values.values(block, field, chosen[field], varied)
             rest = {name: self._values.extra(block, name, column) for name, column in rest.items()}
@@ -73,7 +73,8 @@ class Mapper:
                 self._learn_kind(block, asked, given)
             elif block.origin != self._origin and not self._transitions and self._holds_steps(block, given):
                 raise ValueError("it holds steps, unlike the files before it: import them separately")
-            choices = _names.usual_choices(names, given) if self._transitions else given
+            others = {f: c for f, c in given.items() if f not in MARKS and (f in asked or f in METADATA)}
+            choices = _names.usual_choices(names, given) if self._transitions else others
         except ConfigError:
             raise
         except ValueError as error:
@@ -200,6 +201,13 @@ def _of_layout(block: Block, asked: dict[str, Choice], names: Sequence[str]) -> 
         for field, choice in choices.items()
         if root_of(field) not in replaced and taken.isdisjoint(choice.columns)
     }
+
+
+def _agents(columns: dict[str, Any]) -> list[Any] | None:
+    """Who took each step, where a column says so. Each agent or policy may have spaces of its own."""
+    names = [name for name in _names.actor_columns(columns) if not _names.plain_name(name).startswith("env")]
+    named = [columns[name] for name in names if not isinstance(columns[name], dict)]
+    return list(zip(*(map(str, column) for column in named), strict=True)) or None
 
 
 def _nested(chosen: dict[str, Any]) -> dict[str, Any]:

@@ -175,9 +175,12 @@ def usual_choices(names: Sequence[str], given: Mapping[str, Choice]) -> dict[str
     choices = dict(given)
     for field in (field for field in _USUAL if field not in map(root_of, given)):
         single = [name for name in free if usual_field(name) == field]
+        if field == "obs":
+            single = [name for name in single if name.removesuffix("_") not in set(single) - {name}]
         if field == "next_obs" and "obs" in choices:
             single = [name for name in single if name not in choices["obs"].columns]
             single = [name for name in free if name == f"next_{choices['obs']}"] or single
+            single = single or [name for name in free if name == f"{choices['obs']}_"]
             if plain_name(str(choices["obs"])) == "s":
                 single = single or [name for name in free if plain_name(name) in _AFTER_S]
         numbered = [parts for base, parts in stacks.items() if _FIELD_OF.get(base) == field]

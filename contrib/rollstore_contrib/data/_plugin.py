@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from rollstore.plugins import hookimpl, redact
 from rollstore_contrib.data import export_data, import_data
 from rollstore_contrib.data._exact import plain
 from rollstore_contrib.data._handles import Named
+from rollstore_contrib.data._previewing import first_entries
 
 _FORMATS = {
     "jsonl": "_formats.jsonl:Jsonl",
@@ -44,6 +46,11 @@ _Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 @hookimpl
 def rollstore_formats() -> dict[str, str]:
     return {name: f"rollstore_contrib.data.{place}" for name, place in _FORMATS.items()}
+
+
+@hookimpl
+def rollstore_preview(source: str, name: str | None, count: int) -> list[dict[str, Any]] | None:
+    return first_entries(source, name, count)
 
 
 @hookimpl
@@ -108,7 +115,7 @@ def import_command(
             progress=lambda read, done: show("Writing", done, read) if done else show("Reading", read, None),
             **options,
         )
-    print(json.dumps(plain(dataclasses.asdict(report))) if as_json else report)
+    print(json.dumps(plain(dataclasses.asdict(report))) if as_json else _printable(str(report)))
 
 
 def export_command(
@@ -138,6 +145,13 @@ def export_command(
     print(
         json.dumps({"records": count}) if as_json else f"Exported {count:,} records to {redact(destination)}."
     )
+
+
+def _printable(text: str) -> str:
+    """A source's names and values must not steer the terminal, nor fail in its encoding."""
+    spelt = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelt.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _pairs(option: str, given: list[str] | None) -> dict[str, str]:

@@ -43,7 +43,7 @@ def blocks_of(given: Any, options: Options) -> Generator[Block]:
 def _blocks(given: Any, options: Options) -> Generator[Block]:
     if isinstance(given, os.PathLike):
         given = os.fspath(given)
-    if isinstance(given, str) and _is_buffer(given, options):
+    if isinstance(given, str) and is_buffer(given, options):
         records = buffer_records(Named(given, options.table))
         yield from gathered(records, Source(redact(given), io.BytesIO(), options))
     elif isinstance(given, str) and not _is_database(given, options):
@@ -56,7 +56,7 @@ def _blocks(given: Any, options: Options) -> Generator[Block]:
         yield from gathered(_items(given, source), source)
 
 
-def _is_buffer(text: str, options: Options) -> bool:
+def is_buffer(text: str, options: Options) -> bool:
     if options.format is not None:
         return options.format == "buffer"
     named = text.startswith(("redis://", "rediss://")) or text.lower().endswith((".yaml", ".yml", ".toml"))

@@ -85,6 +85,5 @@ def _is_next_state(block: Block, name: str, before: np.ndarray, after: np.ndarra
     before, after = before[known], after[known]
     moves = states[before] != states[after]
     foretold = (moves & (values[before] == states[after])).sum(axis=0)
-    return bool(
-        ((foretold >= (1 if rest != plain_name(name) else 3)) & (foretold >= 0.7 * moves.sum(axis=0))).any()
-    )
+    related = rest != plain_name(name) or usual_field(re.sub(r"t?\d$", "", rest)) == "obs"
+    return bool(((foretold >= (1 if related else 3)) & (foretold >= 0.7 * moves.sum(axis=0))).any())

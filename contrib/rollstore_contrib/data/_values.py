@@ -33,12 +33,10 @@ class Values:
             self._origin, self._textual, self._numeric = block.origin, set(), set()
 
     def end(self, block: Block) -> None:
+        block.agents = None
         if block.from_text:
-            floats = (
-                path
-                for path, column in leaves_of(block.columns)
-                if getattr(column, "dtype", None) == np.float64
-            )
+            columns = leaves_of(block.columns)
+            floats = (path for path, column in columns if getattr(column, "dtype", None) == np.float64)
             self._fractional.update(_key(block, ".".join(path)) for path in floats)
 
     def check_shapes(self, declared: Mapping[str, str]) -> None:
@@ -56,6 +54,13 @@ class Values:
                 getattr(column, "dtype", None) == np.int64 and _key(block, prefix + name) in self._fractional
             ):
                 columns[name] = column.astype(np.float64)
+            if (
+                block.from_text
+                and not block.transitions
+                and isinstance(column, np.ndarray)
+                and column.ndim == 1
+            ):
+                columns[name] = columns[name].tolist()  # other records hold Python's numbers, as from any CSV
 
     def values(self, block: Block, field: str, column: Any, varied: bool) -> Any:
         """The column of obs, action, reward or next_obs."""
@@ -111,15 +116,21 @@ class Values:
         if column is None:
             items = converted(block, name, items, self._array if name == "reward" else self._array_or_tuple)
             column = _stacked(items)
+            if 0 < 2 * len(mixed := [row for row, item in enumerate(items) if _is_mixed(item)]) < len(items):
+                add_once(
+                    self._report.warnings,
+                    f"{block.source}: {name} holds arrays, but {block.unit} {block.places[mixed[0]]} has the "
+                    f"mixed list {_cells.shown(items[mixed[0]])}, which was kept.",
+                )
         if column is not None and column.dtype == np.float64:
             self._fractional.add(_key(block, name))
+            if block.agents and block.agent is None and name in ("obs", "action", "next_obs"):
+                return _by_agent(items, block.agents, column)
         return items if column is None else column
 
     def _array_or_tuple(self, item: Any) -> Any:
-        if _is_mixed(item):
-            return item
         try:
-            return self._array(item)
+            return item if _is_mixed(item) else self._array(item)
         except ValueError:
             with contextlib.suppress(ValueError):
                 if isinstance(item, str) and _is_mixed(value := _cells.structure(item, self._limits)):
@@ -179,8 +190,20 @@ class Values:
 
 
 def _key(block: Block, name: str) -> tuple[Any, ...]:
-    """RLlib's policies share a file, but each has spaces of its own."""
-    return block.origin, block.policy, name.removeprefix("next_")
+    return block.origin, block.agent, name.removeprefix("next_")
+
+
+def _by_agent(items: list[Any], agents: list[Any], column: np.ndarray) -> Any:
+    """The column, or its rows if some agents have only whole numbers, which are to stay whole."""
+    whole = dict.fromkeys(agents, True)
+    for item, agent in zip(items, agents, strict=True):
+        whole[agent] = whole[agent] and np.asarray(item).dtype.kind == "i"
+    if not any(whole.values()):
+        return column
+    return [
+        np.asarray(item)[()] if whole[agent] else row
+        for item, agent, row in zip(items, agents, column, strict=True)
+    ]
 
 
 def converted(block: Block, name: str, items: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
@@ -211,7 +234,7 @@ def _kind(part: Any) -> Any:
     if isinstance(part, np.ndarray | np.generic):
         return part.dtype, part.shape
     if isinstance(part, str):
-        return float if _cells.looks_numeric(part) else str
+        return float if _cells.looks_numeric(part) or _cells.is_missing(part) else str
     return None if part is None else float if isinstance(part, int) else type(part)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 import typer
 
 from rollstore._api.buffer import Buffer
+from rollstore._base.errors import ConfigError, RecordError
 from rollstore._batches.batch import Batch
 from rollstore._cli.output import AsJson, console, print_json, show, table
+from rollstore._extensions.registry import installed_plugins
 from rollstore.plugins import open_argument
 
 if TYPE_CHECKING:
@@ -104,15 +106,23 @@ def _out_of(used: int, bound: int | None, shown: Any) -> str:
 
 
 def head(
-    buffer: BufferArgument,
+    buffer: Annotated[
+        str, typer.Argument(metavar="BUFFER", help="A URL, a path, a config file, or data to import.")
+    ],
     name: NameOption = None,
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="How many records.")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Show the oldest records, and leave them in place."""
-    with open_argument(buffer, name, create=False) as opened:
-        batches = opened.scan(min(count, 256))
-        entries = list(itertools.islice(itertools.chain.from_iterable(map(_entries, batches)), count))
+    try:
+        with open_argument(buffer, name, create=False) as opened:
+            batches = opened.scan(min(count, 256))
+            entries = list(itertools.islice(itertools.chain.from_iterable(map(_entries, batches)), count))
+    except (ConfigError, RecordError):
+        previews = installed_plugins()[0].hook.rollstore_preview(source=buffer, name=name, count=count)
+        if not previews:
+            raise
+        entries = previews[0]
     if as_json:
         print_json(entries)
         return

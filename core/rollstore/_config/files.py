@@ -1,6 +1,6 @@
 """Reads settings from YAML, TOML and JSON files."""
 
-import codecs
+import io
 import json
 import os
 import re
@@ -38,9 +38,8 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _text(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not UTF-8: save the file as UTF-8") from None
 

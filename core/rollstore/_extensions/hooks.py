@@ -19,7 +19,7 @@ _hookspec = pluggy.HookspecMarker("rollstore")
 class HookSpecs:
     """Implement any of these, with any of their arguments, on a module or an object.
 
-    The first four work in installed plugins (entry-point group `rollstore.plugins`). The last four work
+    The first five work in installed plugins (entry-point group `rollstore.plugins`). The last four work
     only in the `hooks` setting, so that installing a package never changes anyone's records.
     """
 
@@ -41,6 +41,10 @@ class HookSpecs:
     @_hookspec
     def rollstore_commands(self, app: Any) -> None:
         """Add commands to the Typer application."""
+
+    @_hookspec
+    def rollstore_preview(self, source: str, name: str | None, count: int) -> list[dict[str, Any]] | None:
+        """For `head` on what is no buffer: its first entries, as `--json` prints them, or None."""
 
     @_hookspec
     def rollstore_before_write(self, name: str, batch: Batch) -> Batch | None:

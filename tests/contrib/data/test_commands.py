@@ -1,11 +1,27 @@
+import gzip
 import json
 import os
 import re
 import subprocess
 import sys
 
+import pytest
+from typer.testing import CliRunner
+
 import rollstore
-from tests.contrib.data.samples import ROWS, assert_the_sample, jsonl, npz, records
+from rollstore._cli import build_app
+from tests.contrib.data.samples import (
+    COLUMNS,
+    ROWS,
+    as_text,
+    assert_the_sample,
+    jsonl,
+    npz,
+    parquet,
+    records,
+    sqlite,
+    table,
+)
 
 PLUGIN = """
 from rollstore.plugins import hookimpl
@@ -44,6 +60,7 @@ def run(folder, *arguments, **options):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
     }
+    environment["PYTHONIOENCODING"] = options.get("encoding", "utf-8")
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, **options)
 
 
@@ -89,6 +106,29 @@ def test_a_strangers_layout_is_found_by_its_marks_and_shown_by_a_dry_run(tmp_pat
     assert "obs        <- sensors" in shown and re.search(r"Record 2\n  obs +float64\[1\] +\[1\.5\]", shown)
     report = json.loads(run(tmp_path, "import", "robot", "b.db", "--dry-run", "--json").stdout)
     assert (report["preview"][0]["next_obs"], (tmp_path / "b.db").exists()) == ([1.5], False)
+
+
+@pytest.mark.parametrize("name", ["steps.csv", "steps.json", "steps.db", "shards", "shards/*.parquet"])
+def test_head_previews_a_source_and_leaves_it_alone(tmp_path, saved, name):
+    saved("steps.csv", table())
+    saved("steps.json", json.dumps(ROWS))
+    saved("steps.db", sqlite(steps=as_text(ROWS)))
+    saved("shards/0.parquet", parquet(COLUMNS))
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    result = CliRunner().invoke(build_app(), ["head", str(tmp_path / name), "-n", "4", "--json"])
+    entries = json.loads(result.stdout)
+    assert [(entry["episode"], entry["record"]) for entry in entries] == list(
+        zip([0, 0, 0, 3], ROWS, strict=False)
+    )
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_head_stops_early_and_a_dry_run_prints_any_text(tmp_path, saved):
+    saved("long.jsonl.gz", gzip.compress(jsonl([{"caf\xe9\x1b": 1}] * 9000).encode() + b"broken"))
+    assert run(tmp_path, "head", "long.jsonl.gz").stdout.count("caf\xe9\\x1b") == 5
+    assert "line 9001" in run(tmp_path, "import", "long.jsonl.gz", "--dry-run").stderr
+    saved("short.csv", "caf\xe9\x1b,n\nx,1\n")
+    assert "caf\\xe9\\x1b" in run(tmp_path, "import", "short.csv", "--dry-run", encoding="ascii").stdout
 
 
 def test_the_plugin_loads_no_large_library():

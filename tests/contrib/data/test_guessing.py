@@ -25,16 +25,17 @@ CONTAINERS = {
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("obs", [int, lambda number: [number + 0.5]], ids=["discrete", "box"])
 @pytest.mark.parametrize("rewarded", [False, True])
 @pytest.mark.parametrize("lengths", [(1, 3), (1, 1), (2, 2), (1,)])
-def test_episodes_give_the_same_steps_in_every_container(imported, saved, container, rewarded, lengths):
+def test_episodes_give_the_same_steps_in_every_container(imported, saved, container, rewarded, lengths, obs):
     rows = [
-        {"observations": [[10.0 * n + t] for t in range(steps + 1)], "actions": [7] * steps}
+        {"observations": [obs(10 * n + t) for t in range(steps + 1)], "actions": [7] * steps}
         | ({"rewards": [0.5] * steps} if rewarded else {})
         for n, steps in enumerate(lengths)
     ]
     buffer, _ = imported(saved(f"runs.{container}", CONTAINERS[container](rows)))
-    expected = [[10 * n + t + 1] for n, steps in enumerate(lengths) for t in range(steps)]
+    expected = [obs(10 * n + t + 1) for n, steps in enumerate(lengths) for t in range(steps)]
     assert (column(buffer, "next_obs").tolist(), episode_lengths(buffer)) == (expected, list(lengths))
     assert column(buffer, "action").tolist() == [7] * sum(lengths)
 
@@ -48,7 +49,11 @@ GRID = np.arange(12.0).reshape(3, 4, 1)
         ({"obs": GRID, "actions": np.ones((3, 3)), "rewards": np.ones((3, 3))}, "episode, step", [3] * 3),
         ({"obs": GRID, "actions": GRID, "dones": GRID[..., 0] % 4 == 3}, "episode, step", [4] * 3),
         ({"obs": GRID, "next_obs": GRID + 1, "actions": GRID}, "episode, step", [4] * 3),
-        ({"obs": GRID, "next_obs": GRID + 4, "actions": GRID, "rewards": GRID[..., 0]}, "step, env", [3] * 4),
+        (
+            {"obs": GRID, "next_obs": GRID + 4, "actions": GRID, "dones": GRID[..., 0] < 0},
+            "step, env",
+            [3] * 4,
+        ),
     ],
 )
 def test_two_leading_axes_are_told_by_the_values_and_reported(imported, saved, arrays, axes, lengths):
@@ -66,7 +71,7 @@ def test_axes_that_nothing_tells_apart_must_be_named(imported):
     assert [records(buffer)[0]["next_obs"].max() for buffer in found.values()] == [1, 4, 7]
 
 
-@pytest.mark.parametrize("shapes", [((3, 8, 8), (2,)), ((4, 8, 8), (4,)), ((3,), (3,))])
+@pytest.mark.parametrize("shapes", [((3, 8, 8), (2,)), ((4, 8, 8), (4,)), ((3,), (3,)), ((2, 2, 2), (1,))])
 def test_steps_are_not_taken_for_episodes_by_a_chance_of_their_shapes(imported, shapes):
     buffer, _ = imported({"observations": np.ones((6, *shapes[0])), "actions": np.ones((6, *shapes[1]))})
     assert column(buffer, "obs").shape == (6, *shapes[0])
@@ -138,7 +143,8 @@ def test_an_unused_column_of_starts_stops_the_import(imported, name, values):
 
 
 @pytest.mark.parametrize(
-    ("name", "values"), [("landed", [2, 3, 4, 5, 8, 7]), ("successor", [0, 5, 0, 5, 0, 5])]
+    ("name", "values"),
+    [("landed", [2, 3, 4, 5, 8, 7]), ("successor", [0, 5, 0, 5, 0, 5]), ("obs_t1", [2, 3, 4, 9, 0, 0])],
 )
 def test_an_unused_next_state_stops_the_import(imported, name, values):
     columns = WALK | {name: values, "next_action": [0] * 6, "score": [5, 1, 4, 1, 5, 9]}
@@ -148,8 +154,9 @@ def test_an_unused_next_state_stops_the_import(imported, name, values):
     assert column(imported(columns, mapping={"next_obs": "-"})[0], "next_obs").tolist() == [2, 3, 4, 9, 8, 8]
 
 
-def test_sp_is_the_next_state_of_s(imported, saved):
-    buffer, _ = imported(saved("t.csv", "s,a,r,sp\n1,1,0,2\n9,2,0,8\n"))
+@pytest.mark.parametrize("name", ["sp", "s2", "s_"])
+def test_textbook_names_of_the_next_state_are_known(imported, saved, name):
+    buffer, _ = imported(saved("t.csv", f"s,a,r,{name}\n1,1,0,2\n9,2,0,8\n"))
     assert column(buffer, "next_obs").tolist() == [2, 8]
 
 
@@ -188,6 +195,12 @@ def test_one_source_does_not_change_the_types_of_another(imported, saved):
     )
 
 
+def test_one_agent_does_not_change_the_types_of_another(imported):
+    rows = [{"agent": "a", "obs": [0.5], "action": 1}] * 4097 + [{"agent": "b", "obs": [0.5], "action": 0.5}]
+    steps = records(imported(rows)[0])
+    assert [steps[row]["action"].dtype for row in (0, -2, -1)] == [int, int, float]
+
+
 def test_a_folder_of_steps_and_other_records_is_refused(imported, saved):
     saved("runs/config.json", '{"seed": 1}')
     with pytest.raises(DataError, match=r"steps\.jsonl.*import them separately"):
@@ -219,8 +232,9 @@ def test_a_list_of_mixed_values_is_kept(imported, saved, container, actions):
     rows = [{"state": [0.5], "action": action, "reward": 0} for action in actions]
     printed = samples.table(rows, cell=lambda value: tuple(value) if value in actions else value)
     texts = {"python": printed, "csv": printed.replace("(", "[").replace(")", "]")}
-    buffer, _ = imported(saved("moves", texts.get(container) or CONTAINERS[container](rows)))
+    buffer, report = imported(saved("moves", texts.get(container) or CONTAINERS[container](rows)))
     assert [list(step["action"]) for step in records(buffer)] == actions
+    assert ("has the mixed list" in report.warnings[0]) == (len(actions) == 3)
 
 
 def test_a_dry_run_reports_all_and_writes_nothing(saved, tmp_path, opened):

@@ -85,6 +85,7 @@ FILES = {
     "tianshou.empty-slots.hdf5": tianshou([0, 1, 2, 3, 4, 0, 0, 0]),
     "tianshou.wrapped.hdf5": tianshou([3, 4, 0, 1, 2]),
     "torchrl.hdf5": hdf5(TORCHRL),
+    "torchrl.flat-keys.npz": samples.npz(**{name.replace("/", "."): v for name, v in TORCHRL.items()}),
     "imitation.parquet": samples.parquet(pa.Table.from_pylist(IMITATION)),
     "robomimic.hdf5": hdf5(
         {
@@ -123,6 +124,14 @@ def test_a_reward_in_the_last_row_of_rlds_is_reported_and_can_be_kept(imported):
         [1, -0.5, 2, 1],
         [0, 0, 0, 1],
     )
+
+
+@pytest.mark.parametrize("name", ["image", "observation"])
+def test_rows_that_only_share_the_flags_of_rlds_lose_nothing(imported, name):
+    rows = [
+        {name: n, "reward": 0, "is_first": n == 0, "is_last": n == 1, "is_terminal": False} for n in (0, 1)
+    ]
+    assert records(imported(rows)[0]) == rows
 
 
 def test_d3rlpy_keeps_every_step_and_invents_no_terminal(imported, saved):

@@ -85,6 +85,7 @@ BROKEN = {
     "abridged.csv": (CSV.replace("[10.0, 0.125]", "[10. ... 0.125]"), 5, "which are lost"),
     "short-array.csv": (CSV.replace("[10.0, 0.125]", "[10.5]"), 5, r"shape \(1,\), but \(2,\)"),
     "hole-in-array.csv": (CSV.replace("[10.0, 0.125]", "[10.0,,0.125]"), 5, "empty element"),
+    "no-value-in-array.jsonl": (jsonl(ROWS).replace("0.125", '"n/a"'), 4, "not a number or a regular array"),
     "thousands.csv": ("name;size\na;1,500\n", 2, "--decimal"),
     "two-marks.csv": ("name;size\na;1,5\nb;2.5\n", 3, "differ in their decimal mark"),
     "no-header.csv": ("1,2\n3,4\n", 1, "add a header"),
@@ -135,6 +136,8 @@ def test_a_column_has_one_type_and_text_stays_text(imported, saved):
     [
         ("x;y\n1,5;2,5\n3,5;4,5\n", [[1.5, 2.5], [3.5, 4.5]]),
         ("Sizes, in cm\nname;x\nu;1,5\nv;2,5\n", [["u", 1.5], ["v", 2.5]]),
+        ("prompt\nif a | b, then\nthird\n", [["if a | b, then"], ["third"]]),
+        ("size, cm;name\n1,5;u\n2;v\n3;w\n", [[1.5, "u"], [2, "v"], [3, "w"]]),
         ("prompt\nfirst; second\nthird\n", [["first; second"], ["third"]]),
     ],
 )
@@ -221,3 +224,8 @@ def test_a_large_table_of_numbers_gives_the_same_with_and_without_arrow(
     monkeypatch.setattr(csv, "read_numbers", lambda *_: False)
     assert (repr(with_arrow), taken) == (repr(records(imported(path)[0])), [fast])
     assert with_arrow[299]["obs"] == 299.25
+
+
+def test_a_large_table_without_steps_has_pythons_numbers(imported, saved):
+    buffer, _ = imported(saved("t.csv", "n,x\n" + "1,2\n" * 300 + "1,2.5\n"))
+    assert repr(records(buffer)[0]) == "{'n': 1, 'x': 2.0}"

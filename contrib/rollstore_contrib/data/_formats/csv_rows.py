@@ -73,8 +73,10 @@ class Rows:
         if usual[best := max(usual, key=usual.__getitem__)] >= 2:
             return best
         possible = [delimiter for delimiter in _DELIMITERS if len(headers[delimiter][1]) > 1]
-        if len(possible) < 2:
-            return next(iter(possible), ",")
+        if len(possible) == 1:
+            return possible[0]
+        if not possible:  # one column, whose cells may hold anything
+            return max(_DELIMITERS, key=lambda each: sum(len(row) == 1 for _, row in self._sample(each)))
         import clevercsv
 
         with contextlib.closing(self._source.lines()) as lines:
@@ -82,11 +84,15 @@ class Rows:
         dialect = clevercsv.Detector().detect(text, delimiters=possible)
         return dialect.delimiter if dialect and dialect.delimiter else possible[0]
 
-    def _find_header(self, delimiter: str) -> tuple[int, list[str]]:
-        """Its line and its cells, if this is the delimiter."""
+    def _sample(self, delimiter: str) -> list[tuple[int, list[str]]]:
         sample: list[tuple[int, list[str]]] = []
         with contextlib.suppress(ValueError), contextlib.closing(_rows(self._source, delimiter)) as rows:
             sample.extend((self._source.line, row) for row in itertools.islice(rows, _SAMPLE_ROWS))
+        return sample
+
+    def _find_header(self, delimiter: str) -> tuple[int, list[str]]:
+        """Its line and its cells, if this is the delimiter."""
+        sample = self._sample(delimiter)
         if not sample:
             return 0, []
         usual = [sum(is_usual(cell.strip()) for cell in row) for _, row in sample]

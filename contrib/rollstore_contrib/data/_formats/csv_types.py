@@ -27,7 +27,6 @@ _FRACTION = {mark: re.compile(rf"[{mark}eE]") for mark in ".,"}
 _SIMPLE = re.compile(r"-?[0-9]+\.[0-9]+(e[+-]?[0-9]+)?")
 _TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt"}
 _SPECIAL = {"nan", "inf", "-inf", "+inf", "infinity", "-infinity"}
-_NO_VALUE = {"", "na", "n/a", "#n/a", "null", "none", "\\n"}
 
 
 def is_total_label(cell: str) -> bool:
@@ -101,8 +100,8 @@ class Types:
         if marks:
             return marks if len(marks) == 1 else "float"
         word = text.lower()
-        if word in _NO_VALUE or word in _SPECIAL or word in ("true", "false"):
-            return "none" if word in _NO_VALUE else "float" if word in _SPECIAL else "flag"
+        if word in _cells.NO_VALUE or word in _SPECIAL or word in ("true", "false"):
+            return "none" if word in _cells.NO_VALUE else "float" if word in _SPECIAL else "flag"
         if not is_text and (text[0] in "[{" or (text[-1] == ")" and _cells.looks_numeric(text))):
             with contextlib.suppress(ValueError):
                 _cells.structure(text, self._limits)
@@ -149,7 +148,7 @@ class Types:
             and len(alike := {converters.get(kind) for kind in kinds}) == 1
             and (convert := alike.pop())
         ):
-            return lambda cell: None if (text := _tidy(cell)).lower() in _NO_VALUE else convert(text)
+            return lambda cell: None if (text := _tidy(cell)).lower() in _cells.NO_VALUE else convert(text)
         if is_usual(self._names[index]):  # an error is to point at the odd cell, and not at "0,5"
             return self._number_or_text if kinds & (fractions | wholes - {"whole"}) else str
         if self._is_text(index):

@@ -27,8 +27,11 @@ class Rlds(Layout):
         fields = {field: found for field, name in _MARKS.items() if (found := table.find(name))}
         if not {"episode_start", "final_row"} <= fields.keys() or any(map(table.find, _NEXT_OBS)):
             return None
-        if np.size(table.first[fields["final_row"]]) != 1:
-            return None
+        observed = any(str(name).lower().startswith(("obs", "state")) for name in table.first)
+        if not observed or np.size(table.first[fields["final_row"]]) != 1:
+            return (
+                None  # Dreamer has the same flags, but its actions and rewards lead to the row's observation
+            )
         reward = table.find("reward")
         return (_steps(columns, fields, reward, None, table.source) for columns in table.columns())
 

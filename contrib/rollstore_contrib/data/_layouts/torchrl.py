@@ -25,14 +25,14 @@ _LENGTH = "storage_metadata.json"
 class TorchRl(Layout):
     def read_table(self, table: Table) -> Iterator[Steps] | None:
         """A TensorDict in memory, in HDF5, or as rows."""
-        later = table.first.get("next")
+        later = _with_next(table.first).get("next")
         if "action" not in table.first or not isinstance(later, Mapping) or later.keys().isdisjoint(_RESULTS):
             return None
         flags = [later[name] for name in _RESULTS[1:] if name in later]
         if np.ndim([*flags, later.get("reward", 0)][0]) < 2:  # each has an axis of its own, of length 1
             return (_steps(columns) for columns in table.columns())
         table.source.note("The axes are [environment, step]: each row holds many steps.")
-        return (steps for row in table.records() for steps in _lanes(row, table.source))
+        return (steps for row in table.records() for steps in _lanes(_with_next(row), table.source))
 
     def read_folder(self, folder: Folder) -> Iterator[Steps] | None:
         """What `TensorDict.memmap` and `ReplayBuffer.dumps` write."""
@@ -42,7 +42,18 @@ class TorchRl(Layout):
         return _memory_mapped(folder, root)
 
 
+def _with_next(columns: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `flatten_keys`. LeRobot has "next.reward" too, but no next observation."""
+    later = {name[5:]: column for name, column in columns.items() if str(name).startswith("next.")}
+    if "next" in columns or not later.keys() & columns.keys() - set(_RESULTS):
+        return columns
+    return {name: column for name, column in columns.items() if not name.startswith("next.")} | {
+        "next": later
+    }
+
+
 def _steps(columns: dict[str, Any]) -> Steps:
+    columns = _with_next(columns)
     later = columns.pop("next")
     if isinstance(later, list):
         later = {name: [row[name] for row in later] for name in later[0]}

@@ -38,7 +38,8 @@ class Mapper:
             field: self._chosen(block, choice) for field, choice in choices.items() if field not in MARKS
         }
         for field, choice in choices.items():
-            self._report.mapping.setdefault(field, str(choice))
+            if choice.columns != (METADATA["episode"],):  # no column of the source
+                self._report.mapping.setdefault(field, str(choice))
             for name in choice.columns if field not in METADATA and field != "episode_start" else ():
                 block.columns.pop(name, None)
         chosen = _nested(chosen)
@@ -193,6 +194,8 @@ def _column_at(columns: dict[str, Any], name: str) -> Any:
 def _of_layout(block: Block, asked: dict[str, Choice], names: Sequence[str]) -> dict[str, Choice]:
     """The layout's choices, but for the fields and columns that the user has chosen otherwise."""
     choices = _names.given_choices(block.fields or {}, names)
+    if block.layout is not None and block.episode is not None:
+        choices["episode"] = Choice(())  # even if a column has such a name
     replaced = {root_of(field) for field, choice in asked.items() if choices.get(field) != choice}
     replaced |= {"next_obs"} if "obs" in replaced else set()
     taken = {name for field, choice in asked.items() if field not in METADATA for name in choice.columns}

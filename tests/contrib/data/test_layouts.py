@@ -78,7 +78,7 @@ FILES = {
     "rlds.npz": samples.npz(**transposed(RLDS)),
     "rlds.json": json.dumps(transposed(RLDS)),
     "rlds.empty-last-rows.jsonl": jsonl(row for part in PARTS for row in rlds_rows(part, None, None)),
-    "rlds.nested.jsonl": jsonl({"steps": rlds_rows(part)} for part in PARTS),
+    "rlds.nested.jsonl": jsonl({"steps": rlds_rows(part), "episode_id": 0} for part in PARTS),
     "rlds.nested.parquet": samples.parquet({"steps": [rlds_rows(part) for part in PARTS]}),
     "rlds.nested-columns.jsonl": jsonl({"steps": transposed(rlds_rows(part))} for part in PARTS),
     "rlds.episodes.jsonl": jsonl(transposed(rlds_rows(part)) for part in PARTS),

@@ -309,6 +309,24 @@ def test_a_tensordict_is_columns(rollout):
     assert Batch({"text": rollout.get("text"), "task": rollout.get("task")})["task"] == ["math"] * 2
 
 
+def test_arrays_are_updates(open_buffer, foreign):
+    buffer = open_buffer()
+    buffer.write([{"x": 0}] * 2)
+    assert (
+        buffer.update(foreign([1, 0], "i4"), {"y": foreign([[1], [2]], "f2"), "run": [RUN, Move.WAIT]}) == 2
+    )
+    batch = buffer.get(foreign([0, 1], "i4"))
+    same(batch["y"], [[2], [1]], "f2")
+    assert batch["run"] == ["wait", RUN_TEXT]
+
+
+@needs_torch
+def test_a_tensordict_is_an_update(open_buffer, rollout):
+    buffer = open_buffer()
+    buffer.update(buffer.write([{"n": 0}] * 2), rollout)
+    assert plain(stored(buffer)) == [row | {"n": 0} for row in ROWS]
+
+
 @needs_torch
 def test_a_tensordict_inside_a_record_stays_whole(open_buffer, rollout):
     buffer = open_buffer()

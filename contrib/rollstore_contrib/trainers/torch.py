@@ -107,7 +107,7 @@ class ScanDataset(_Dataset):
 class SampleDataset(_Dataset):
     """Independent samples in every worker and rank: `batches` of them for each rank and pass, or no end.
 
-    Other keywords go to `sample`: `strategy`, `unit`, `min_version` and `timeout`.
+    Other keywords go to `sample`: `strategy`, `unit`, `fields`, `where`, `min_version` and `timeout`.
     """
 
     def __init__(
@@ -123,7 +123,8 @@ class SampleDataset(_Dataset):
         super().__init__(reader, batch_size, transform, shard)
         if batches is not None and (not isinstance(batches, int | np.integer) or batches < 0):
             raise ConfigError(f"batches must be None or a whole number of at least 0, got {batches!r}")
-        self._batches, self._read = batches, _known(read, "strategy", "unit", "min_version", "timeout")
+        self._batches = batches
+        self._read = _known(read, "strategy", "unit", "fields", "where", "min_version", "timeout")
 
     def __iter__(self) -> Iterator[Any]:
         place, (worker, workers) = self._place(), _worker_and_workers()
@@ -138,7 +139,7 @@ class QueueDataset(_Dataset):
 
     With `ack="after_step"` a batch is acknowledged when the loop asks for the next, so a crash loses nothing.
     Workers read ahead of the loop and need `ack="on_read"`. Other keywords go to `lease`: `strategy`, `unit`,
-    `subscription` and `min_version`.
+    `fields`, `where`, `subscription` and `min_version`.
     """
 
     def __init__(
@@ -158,7 +159,7 @@ class QueueDataset(_Dataset):
             raise ConfigError(f"ack must be 'after_step' or 'on_read', got {ack!r}")
         super().__init__(buffer, batch_size, transform, shard)
         self._buffer, self._ack, self._timeout = buffer, ack, timeout
-        self._read = _known(read, "strategy", "unit", "subscription", "min_version")
+        self._read = _known(read, "strategy", "unit", "fields", "where", "subscription", "min_version")
 
     def __iter__(self) -> Iterator[Any]:
         place = self._place()

@@ -44,7 +44,7 @@ def steps(rewards):
     return Batch(fields | {"reward": np.array(rewards, float)})
 
 
-@pytest.fixture(params=["mix", "own class"])
+@pytest.fixture(params=["mix", "view", "own class"])
 def case(request, open_sqlite):
     """A reader, and the rewards that it gives."""
 
@@ -55,6 +55,10 @@ def case(request, open_sqlite):
 
     if request.param == "mix":
         return rollstore.mix([(filled([1, 2]), 0.5), (filled([3, 4]), 0.5)]), [1, 2, 3, 4]
+    if request.param == "view":
+        fields = ["obs", "action", "reward", "next_obs", "terminated"]
+        whole = filled([1, 2, 3, 4, 5, 6], indexed=["reward"])
+        return whole.view(fields=fields, where={"reward": {">": 2}}), [3, 4, 5, 6]
     return Doubling(filled([1, 2, 3, 4])), [2, 4, 6, 8]
 
 
@@ -83,6 +87,26 @@ def test_pytorch_reads_it_in_workers(torch, case):
     reader, expected = case
     assert rewards(ScanDataset(reader, 2)) == expected
     assert set(rewards(SampleDataset(reader, 100, batches=2))) == set(expected)
+
+
+@needs_torch
+def test_pytorchs_data_sets_choose_fields_and_records(torch, open_sqlite):
+    from rollstore_contrib.trainers.torch import QueueDataset, SampleDataset
+
+    buffer, choice = open_sqlite(indexed=["reward"]), {"fields": ["reward"], "where": {"reward": 3}}
+    buffer.write(steps([1, 2, 3, 4]))
+    for dataset in (SampleDataset(buffer, 1, **choice), QueueDataset(buffer, 1, timeout=5, **choice)):
+        assert next(iter(dataset)) == {"reward": torch.tensor([3.0])}
+
+
+@needs_torch
+def test_a_view_of_the_online_buffer_follows_it_through_a_checkpoint(sb3):
+    online = rollstore.open(indexed=["reward"])
+    replay = sb3_replay(sb3, buffer=online, reader=online.view(where={"reward": {">": 1}}))
+    online.write(steps([1, 2]))
+    restored = pickle.loads(pickle.dumps(replay))
+    restored.buffer.write(steps([0, 3]))
+    assert set(restored.sample(200).rewards.flatten().tolist()) == {2, 3}
 
 
 @on_ray

@@ -85,7 +85,7 @@ def test_ctrl_c_in_a_read_strands_and_loses_nothing(open_buffer, method):
     assert got + numbers(buffer.take(written, partial=True, timeout=0)) == list(range(written))
 
 
-@pytest.mark.parametrize("call", ["write", "sample", "update_priorities", "writer"])
+@pytest.mark.parametrize("call", ["write", "sample", "plain sample", "update_priorities", "writer"])
 def test_a_handler_may_save_a_snapshot_and_write_in_the_middle_of_any_call(open_buffer, tmp_path, call):
     buffer, handled = open_buffer(capacity=40, on_full="evict"), []
 
@@ -109,6 +109,7 @@ def test_a_handler_may_save_a_snapshot_and_write_in_the_middle_of_any_call(open_
     calls = {
         "write": write,
         "sample": lambda: check(buffer.sample(4, strategy="prioritized")),
+        "plain sample": lambda: len(buffer) and check(buffer.sample(30)),
         "update_priorities": lambda: buffer.update_priorities([0], [2.0]),
         "writer": through_a_writer,
     }

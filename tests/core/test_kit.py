@@ -127,7 +127,7 @@ FAULTS = {
     "eviction": (room, "_evict", lambda state, rows, writer: None),
     "waiting writes": (writes, "admit_parked", lambda state: None),
     "dead handles": (handles, "_let_go", lambda *arguments: None),
-    "plain sample": (reading, "random_ranks", lambda rng, n, count: np.full(n, -1)),
+    "plain sample": (reading, "random_ranks", lambda rng, n, count, first: np.full(n, -1)),
     "staged write": (stage._Stage, "add_record", lambda self, record, index: True),
     "mix forgets remainders": (mix._Shares, "counts", counts_afresh),
     "mix drops priorities": (mix._Mix, "update_priorities", lambda self, ids, priorities: None),

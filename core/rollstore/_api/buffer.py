@@ -86,14 +86,10 @@ class Buffer(Writer, Reader, Queue):
         where: Conditions = None,
     ) -> Batch:
         handle = self._handle
-        return run(
-            handle.read(
-                make_read(
-                    handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where
-                ),
-                timeout,
-            )
-        ).batch
+        return handle.sample(
+            make_read(handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where),
+            timeout,
+        )
 
     def scan(
         self,

@@ -151,6 +151,12 @@ class Handle:
             engine, lease, self.observed(records), None if lease is None else records.metadata("ids").copy()
         )
 
+    def sample(self, read: Read, timeout: float | None) -> Batch:
+        if timeout is not None:
+            seconds_to_wait(timeout)
+        records = self.engine.sample_at_once(read)
+        return run(self.read(read, timeout)).batch if records is None else self.observed(records)
+
     def take(self, read: Read, timeout: float | None) -> Batch:
         """Interrupted before the acknowledgement, it gives the records back. After it, it returns them
         first.

@@ -48,7 +48,8 @@ class _Deferral:
 
     def end(self) -> None:
         self.restore()
-        self._run_handlers()
+        if self.caught:
+            self._run_handlers()
 
     def _run_handlers(self) -> None:
         if self.caught:

@@ -78,6 +78,10 @@ class Engine(ABC):
         """Store unchecked data if that needs no checks, I/O or waiting. Otherwise return None."""
         return None
 
+    def sample_at_once(self, read: Read) -> ColumnSet | None:
+        """Serve a sample if it is of the commonest kind and needs no waiting. Otherwise return None."""
+        return None
+
     @abstractmethod
     def write(
         self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float

@@ -46,6 +46,9 @@ class LocalEngine(Engine):
     ) -> Steps[np.ndarray]:
         return self._writing.write(batch, sizes, key, timeout)
 
+    def sample_at_once(self, read: Read) -> ColumnSet | None:
+        return self.reading.plain_sample(read.n) if read.is_plain_sample else None
+
     def read(self, read: Read, timeout: float) -> Steps[Found]:
         return self.reading.read(read, timeout)
 

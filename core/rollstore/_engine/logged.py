@@ -49,7 +49,11 @@ class LoggedReplica(Replica):
 
     def sync(self) -> None:
         self._start_over_if_torn()
-        self._follow(self._page())
+        page = self._page()
+        if len(page) == 1 and page[0] == (self.state.position, self._last_header):
+            self._note_look()  # nothing is new, as is usual
+        else:
+            self._follow(page)
 
     def append(self, header: Header, chunks: list[Chunk], least_version: int = 1) -> Outcome:
         self._start_over_if_torn()
@@ -59,6 +63,7 @@ class LoggedReplica(Replica):
         data = encode_header(header, version)
         while (page := self._send(data, keyed)) is None:
             self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
+        self._gives_long_pages |= len(page) > 1
         self._follow(page, until=data)
         handle = self.state.handles.get(header.handle)
         if handle is not None and handle.sequence == header.sequence:
@@ -148,15 +153,16 @@ class LoggedReplica(Replica):
     def _page(self) -> Page:
         """The log from the last entry that was applied, so that it shows whether it is still the same log."""
         page = self.caller.call(self.backend.headers, self.state.position, PAGE)
-        if len(page) == 1 and not self._gives_long_pages:
+        if len(page) > 1:
+            self._gives_long_pages = True
+        elif page and not self._gives_long_pages:  # so this need not be the end
             return [*page, *self.caller.call(self.backend.headers, page[0][0] + 1, PAGE)]
-        self._gives_long_pages |= len(page) > 1
         return page
 
     def _follow(self, page: Page, until: bytes | None = None) -> None:
         """Replay this page and the next ones, until one brings nothing new or holds the header `until`."""
         before = self.state.position
-        self.timers.note_look(self.state)
+        self.timers.count_look(self.state)
         try:
             while True:
                 position = self.state.position
@@ -168,14 +174,14 @@ class LoggedReplica(Replica):
                     news = page[1:] if position else page
                     if not news and until is None:
                         return
-                    if self._replay(news) and any(data == until for _, data in reversed(news)):
+                    if self._replay(news) and until is not None and until in [data for _, data in news]:
                         return
                     until = until if news else None
                 page = self._page()
         finally:
             if self.state.position != before:
                 self.changes.notify()
-            self._note_look()
+            self._keep_watching()
 
     def _replaced(self) -> ReplacedError:
         return ReplacedError(

@@ -37,7 +37,7 @@ class PrivateReplica(Replica):
         self.payloads.finish(EntryId(header.handle, header.sequence))
         self._half_changed = False
         if self._served:
-            self._note_look()  # the entry may have started something to watch
+            self._keep_watching()  # the entry may have started something to watch
         self.changes.notify()
         return outcome
 

@@ -37,7 +37,7 @@ _ONE = np.int32(1)  # with the column's own dtype, `add.at` takes its fast path
 
 
 class Reading:
-    """But for `read`, the caller is inside the session."""
+    """But for `read` and `plain_sample`, the caller is inside the session."""
 
     def __init__(self, session: Session, seed: Any) -> None:
         self._session, self._replica = session, session.replica
@@ -201,8 +201,6 @@ class Reading:
     def _try_sample(self, read: Read) -> Found | Status:
         session = self._session
         session.catch_up()
-        if read.is_plain_sample and (batch := self._plain_sample(read.n)) is not None:
-            return Found(None, batch)
         while True:
             selection, status = self.survey(read)
             if least_units(read, status, last_try=False):
@@ -216,16 +214,45 @@ class Reading:
             # Writers wait for samples that need their next records, so let them through.
             session.commit(entries.Use(read.n, NO_ROWS))
 
-    def _plain_sample(self, n: int) -> ColumnSet | None:
-        """The commonest read in the fewest steps, if any row from the first to the last may be sampled."""
-        records, settings = self._replica.state.records, self._replica.state.settings
-        if not records.in_a_run or records.count < (settings.min_size or 1) or settings.shares_samples:
+    def plain_sample(self, n: int) -> ColumnSet | None:
+        """The commonest read in the fewest steps. It gives just what `read` would, or else None."""
+        session, replica = self._session, self._replica
+        if replica.does_io or replica.flush_stage or session.closed or session.timers_are_due():
+            with session:
+                if replica.does_io and not self._rows_are_ranks():  # spares `read` a round trip
+                    return None
+                session.catch_up()
+                return self._draw_any_rows(n)
+        # Nothing here changes the buffer, so signals need not wait, which would cost a tenth of the time.
+        # If a
+        # handler changes it meanwhile, the result is thrown away.
+        with replica.lock:
+            changes = replica.changes.count
+            try:
+                replica.sync()
+                batch = None if replica.flush_stage else self._draw_any_rows(n)
+            except Exception:
+                if replica.changes.count == changes:
+                    raise
+            return batch if replica.changes.count == changes else None
+
+    def _draw_any_rows(self, n: int) -> ColumnSet | None:
+        if not self._rows_are_ranks():
             return None
-        rows = random_ranks(self.rng, n, records.count) + records.table.first
-        batch = self._replica.gather(rows, None, True)
+        table = self._replica.state.records.table
+        rows = random_ranks(self.rng, n, table.count, table.first)
+        try:
+            batch = self._replica.gather(rows, None, True)
+        except RecordsRemoved:
+            return None
         self._count_own_uses(rows)
-        self._described(batch, rows, None).meta.probabilities = 1 / records.count
+        self._described(batch, rows, None).meta.probabilities = 1 / table.count
         return batch
+
+    def _rows_are_ranks(self) -> bool:
+        """Whether any row from the first to the last may be sampled now, with nobody to tell."""
+        records, settings = self._replica.state.records, self._replica.state.settings
+        return records.in_a_run and records.count >= (settings.min_size or 1) and not settings.shares_samples
 
     def deliver_sample(self, read: Read, selection: Selection, picks: Picks) -> ColumnSet:
         """Load the picks and count their use. May raise RecordsRemoved."""
@@ -249,8 +276,8 @@ class Reading:
         return batch
 
     def _count_own_uses(self, rows: np.ndarray) -> None:
+        self._replica.state.records.indexes.touch(rows, USES)  # first, in case Ctrl-C comes between the two
         np.add.at(self.own_uses.array(), rows, _ONE)
-        self._replica.state.records.indexes.touch(rows, USES)
 
     def look(self, find: Callable[[Records], np.ndarray], cache: bool, fields: Fields = None) -> ColumnSet:
         """The records in the rows that `find` gives, without counting a use."""

@@ -90,7 +90,11 @@ class Replica(Observer, ABC):
 
     def _note_look(self) -> None:
         """The log has just been read."""
-        if self.timers.note_look(self.state):
+        self.timers.count_look(self.state)
+        self._keep_watching()
+
+    def _keep_watching(self) -> None:
+        if not self.watcher.is_looking and self.timers.need_watching(self.state):
             self.watcher.start(self.timers.look_interval(self.state))
 
     def _apply(self, header: Header, version: int) -> Outcome:

@@ -106,6 +106,9 @@ class Session:
         assert isinstance(outcome, int)
         return outcome
 
+    def timers_are_due(self) -> bool:
+        return self.replica.timers.clock() >= self.replica.timers.next_check
+
     def run_timers(self) -> None:
         timers = self.replica.timers
         while timers.clock() >= timers.next_check:

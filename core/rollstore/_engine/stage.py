@@ -39,7 +39,7 @@ class _Stage:
         self._fields = None
         if record is not None:
             self._fields = [
-                (name, type(value), getattr(value, "shape", ()), self.columns[name,].values)
+                (name, type(value), _layout(value), self.columns[name,].values)
                 for name, value in record.items()
             ]
 
@@ -47,11 +47,11 @@ class _Stage:
         if self._fields is None or len(record) != len(self._fields):
             return False
         try:
-            for name, kind, shape, values in self._fields:
+            for name, kind, layout, values in self._fields:
                 value = record[name]
                 if type(value) is not kind:
                     return False
-                if kind is np.ndarray and (value.shape != shape or value.dtype != values.dtype):
+                if layout and (value.shape, value.dtype) != layout:
                     return False
                 values[index] = value
         except (KeyError, OverflowError):
@@ -83,10 +83,10 @@ class Staging:
         self._busy = False
 
     def write(self, data: Any, options: WriteOptions) -> np.ndarray | None:
-        version, episode, *others = astuple(options)
-        for other in others:  # so that a new keyword takes the full path
+        for other in astuple(options)[2:]:  # so that a new keyword takes the full path
             if other is not None:
                 return None
+        version, episode = options.version, options.episode
         if version is not None and (type(version) is not int or not 0 <= version < 2**53):
             return None
         if episode is not None and (type(episode) is not int or not 0 <= episode < 2**63):
@@ -95,7 +95,7 @@ class Staging:
             batch, count = None, 1
         elif type(data) is Batch and version is episode is None:
             batch = columns_of(data)
-            if batch.meta.given():
+            if not batch.meta.is_empty():
                 return None
             count = batch.length
         else:
@@ -122,8 +122,7 @@ class Staging:
                     self._versions[index] = version
                 if episode is not None:
                     self._episodes[index] = episode
-                first_id = self._first_id + index
-                self._count += count
+                first_id, self._count = self._first_id + index, index + count
             finally:
                 self._busy = False
             self._replica.changes.notify()
@@ -179,6 +178,10 @@ class Staging:
         self._session.commit(
             write_entry(batch, stage.sizes, self._replica.state.settings, None, False), batch
         )
+
+
+def _layout(value: Any) -> tuple[Any, ...] | None:
+    return (value.shape, value.dtype) if type(value) is np.ndarray else None
 
 
 def _is_plain(value: Any) -> bool:

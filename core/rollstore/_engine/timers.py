@@ -31,19 +31,16 @@ class Timers:
     def _now(self, kind: str = "silence") -> float:
         return self.clock() if self._always_watching or kind == "delay" else self._watched
 
-    def note_look(self, state: State) -> bool:
-        """Count the time since the last look, but only a little of a long gap. True if looks must go on."""
-        if self._always_watching:
-            return False
+    def count_look(self, state: State) -> None:
+        """Count the time since the last look at the log, but only a little of a long gap."""
         now = self.clock()
         self._watched += min(now - self._last_look, state.settings.lease_seconds / 4)
         self._last_look = now
-        return self.need_watching(state)
 
     def need_watching(self, state: State) -> bool:
         if self._always_watching:
             return False
-        for handle, known in reversed(state.handles.items()):
+        for handle, known in state.handles.items():
             if (known.writers or known.leases) and handle != self.own_handle:
                 return True
         return bool(

@@ -18,13 +18,14 @@ class Watcher:
         self._thread: threading.Thread | None = None
         self._lock, self._wanted = threading.Lock(), threading.Event()
         self._stopped = False
-        self._idle = False  # the thread lingers, and would end without another look
+        self.is_looking = False  # if not, a thread may still linger, but would end without another look
 
     def start(self, pause: float) -> None:
         """Look in `pause` seconds, unless the thread is running anyway."""
-        if self._idle:
-            self._wanted.set()
         with self._lock:
+            if self._thread is not None and not self.is_looking:
+                self._wanted.set()
+            self.is_looking = True
             if self._thread is None and not self._stopped:
                 self._thread = threading.Thread(
                     target=self._run, args=[pause], name="rollstore-log", daemon=True
@@ -51,8 +52,9 @@ class Watcher:
                     self._thread = None
                     return
                 self._wanted.clear()
-            pause = self._look_once()
-            self._idle = pause is None
+                self.is_looking = False  # or a cause that comes just after this look would be missed
+            if (pause := self._look_once()) is not None:
+                self.is_looking = True
 
     def _look_once(self) -> float | None:
         try:

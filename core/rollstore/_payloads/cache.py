@@ -1,5 +1,7 @@
 """The values that a handle on storage keeps in memory for its samples."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from rollstore._payloads.pools import NOT_HELD, Pools
@@ -31,13 +33,20 @@ class Cache:
     def lacks(self, rows: Rows) -> np.ndarray:
         return self.pools.slot[rows] == NOT_HELD  # type: ignore[no-any-return]
 
-    def keep(self, rows: np.ndarray, source: ColumnSet, inside: np.ndarray) -> None:
-        """Those of the distinct rows that it lacks, if they fit. `inside` gives their indices in the
-        source.
+    def take_all(self, rows: np.ndarray, fields: Container[str] | None) -> ColumnSet | None:
+        """None unless it holds all the rows."""
+        if self._usual_size is None or (slots := self.pools.slot.array().take(rows)).min() == NOT_HELD:
+            return None
+        return self.pools.take(rows, fields, slots)
+
+    def keep(self, rows: np.ndarray, source: ColumnSet, inside: np.ndarray) -> bool:
+        """Take those of the distinct rows that it lacks, and return whether they fitted.
+
+        `inside` gives their indices in the source.
         """
         new = self.lacks(rows)
         if self._room.left <= 0 or not new.any():
-            return
+            return False
         rows, batch = rows[new], source.take(as_run(inside[new]))
         sizes = np.broadcast_to(measure(batch), batch.length)
         if (size := int(sizes.sum())) < self._room.left:
@@ -46,6 +55,8 @@ class Cache:
             if self._unusual.values is not None or (sizes != self._usual_size).any():
                 self._unusual[rows] = sizes - self._usual_size
             self.pools.put(rows, batch, None, self._room.size)
+            return True
+        return False
 
     def release(self, rows: Rows) -> None:
         if self._usual_size is not None and len(held := listed(rows)[~self.lacks(rows)]):

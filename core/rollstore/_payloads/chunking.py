@@ -129,6 +129,8 @@ def _in_parts(state: State, pointers: Pointers, rows: np.ndarray, among: np.ndar
 
 def _grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Each distinct value, and the indices at which it stands."""
+    if len(values) and not np.count_nonzero(values != values[0]):
+        return values[:1], [np.arange(len(values))]
     order = np.argsort(values, kind="stable")
     ordered = values[order]
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()] if len(values) else []

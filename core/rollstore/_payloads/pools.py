@@ -115,8 +115,11 @@ class Pools:
         self.slot.array()[rows] = self._pools[number].put(columns, batch.length, most_slots, most_bytes)
         self._pool[rows] = number
 
-    def take(self, rows: np.ndarray, only: Container[str] | None) -> ColumnSet:
-        slots = self.slot.array().take(rows).astype(np.intp)
+    def take(
+        self, rows: np.ndarray, only: Container[str] | None, slots: np.ndarray | None = None
+    ) -> ColumnSet:
+        """`slots` are those of the rows, if the caller has looked them up."""
+        slots = (self.slot.array().take(rows) if slots is None else slots).astype(np.intp)
         if self._pool.values is None:
             return self._pools[0].take(slots, only, self._lends)
         numbers = self._pool[rows]

@@ -97,19 +97,17 @@ class StoredPayloads(Payloads):
         self, layer: str | None, rows: np.ndarray, fields: Container[str] | None, keep: bool
     ) -> ColumnSet:
         cache = self.cache(layer)
-        absent = cache.lacks(rows)
-        if not np.count_nonzero(absent):
-            return cache.pools.take(rows, fields)
-        parts, indices = [], []
-        if not absent.all():
-            indices.append(np.flatnonzero(~absent))
-            parts.append(cache.pools.take(rows[indices[0]], fields))
-        wanted = np.flatnonzero(absent)
+        if (batch := cache.take_all(rows, fields)) is not None:
+            return batch
+        parts, indices, wanted = [], [], np.flatnonzero(cache.lacks(rows))
         for located, chunk in self.loaded(locate(self._state, rows[wanted], layer)):
-            if keep:
-                cache.keep(*self._rows_in(chunk, located, rows[wanted[located.among]], layer))
-            parts.append(chunk.only(fields).take(as_run(located.inside)).copy())
-            indices.append(wanted[located.among])
+            own = wanted[located.among]
+            if not (keep and cache.keep(*self._rows_in(chunk, located, rows[own], layer))):
+                parts.append(chunk.only(fields).take(as_run(located.inside)).copy())
+                indices.append(own)
+        if sum(map(len, indices)) < len(rows):
+            indices.append(np.flatnonzero(~cache.lacks(rows)))
+            parts.append(cache.pools.take(rows[indices[-1]], fields))
         return ColumnSet.in_order(parts, indices)
 
     def _rows_in(

@@ -1,13 +1,14 @@
 """Records as columns with their metadata: the form in which the core passes them around."""
 
 from collections.abc import Callable, Container, Sequence
+from types import NoneType
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from rollstore._records.columns import OBJECT, Column, Columns, join_columns
-from rollstore._records.values import MISSING, Path, copy_of
+from rollstore._records.values import MISSING, Path
 
 
 class Metadata(msgspec.Struct, eq=False, gc=False):
@@ -31,6 +32,9 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
     probabilities: np.ndarray | float | None = None
     weights: np.ndarray | float | None = None
     sources: np.ndarray | int | None = None
+
+    def is_empty(self) -> bool:
+        return set(map(type, msgspec.structs.astuple(self))) == {NoneType}
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -81,9 +85,10 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
     @classmethod
     def in_order(cls, parts: list["ColumnSet"], indices: list[np.ndarray]) -> "ColumnSet":
         """Join parts, where `indices` gives the index in the result of each of their records."""
-        joined = parts[0] if len(parts) == 1 else cls.join(parts)
-        order = np.concatenate(indices)
-        return joined if (order[1:] > order[:-1]).all() else joined.take(np.argsort(order))
+        joined, order = (
+            (parts[0], indices[0]) if len(parts) == 1 else (cls.join(parts), np.concatenate(indices))
+        )
+        return joined.take(np.argsort(order)) if np.count_nonzero(order[1:] < order[:-1]) else joined
 
     def metadata(self, name: MetadataName) -> np.ndarray:
         """One kind of metadata, with a value for each record."""
@@ -119,7 +124,9 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
 
     def copy(self) -> "ColumnSet":
         columns = {path: column.copy() for path, column in self.columns.items()}
-        meta = Metadata(*map(copy_of, msgspec.structs.astuple(self.meta)))
+        meta = Metadata(
+            *[v.copy() if type(v) is np.ndarray else v for v in msgspec.structs.astuple(self.meta)]
+        )
         return ColumnSet(columns, self.length, meta, self.offsets, self.ragged)
 
     def take(self, indices: np.ndarray | slice) -> "ColumnSet":

@@ -14,8 +14,13 @@ from rollstore._tables.trees import SumTree
 Allowance = Callable[[np.ndarray], np.ndarray]
 
 
-def random_ranks(rng: np.random.Generator, n: int, count: int) -> np.ndarray:
-    return (rng.random(n) * count).astype(np.int64)  # twice as fast as rng.integers
+def random_ranks(rng: np.random.Generator, n: int, count: int, first: int = 0) -> np.ndarray:
+    fractions = rng.random(n)  # twice as fast as rng.integers
+    fractions *= count
+    ranks = fractions.astype(np.int64)
+    if first:
+        ranks += first
+    return ranks
 
 
 class Picks(msgspec.Struct):

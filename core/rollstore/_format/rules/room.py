@@ -68,8 +68,7 @@ def _evicts_from_the_front(state: State) -> bool:
         and settings.evict == "oldest"
         and not (settings.max_bytes or settings.max_groups or records.consumed or records.groups.in_use)
         and records.in_a_run
-        and not records.any_leased
-        and not any(len(subscription.rewound) for subscription in records.subscriptions.values())
+        and not records.any_protected
     )
 
 

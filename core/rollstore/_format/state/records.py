@@ -70,9 +70,9 @@ class Records:
         return self.count == self.table.end - self.table.first
 
     @property
-    def any_leased(self) -> bool:
-        """Whether any subscription has a record leased."""
-        return any(subscription.counts[LEASED] for subscription in self.subscriptions.values())
+    def any_protected(self) -> bool:
+        """Whether a lease or a rewind may protect some record from eviction."""
+        return any([each.counts[LEASED] or len(each.rewound) for each in self.subscriptions.values()])  # noqa: C419 (faster)
 
     def track_updates(self) -> TableColumn:
         """The number of each record's last update. It is made on demand, as format 1 has no such column."""
@@ -104,7 +104,7 @@ class Records:
     @property
     def has_marks(self) -> bool:
         """Whether any subscription has a mark."""
-        return any(subscription.marks for subscription in self.subscriptions.values())
+        return any([each.marks for each in self.subscriptions.values()])  # noqa: C419 (faster)
 
     def with_status(self, rows: np.ndarray, *statuses: int) -> np.ndarray:
         """A mask of the rows that have one of the statuses for some subscription."""

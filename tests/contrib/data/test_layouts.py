@@ -313,6 +313,21 @@ def test_a_folder_is_replaced_only_by_a_whole_one_and_only_if_it_is_a_data_set(
     )
 
 
+@pytest.mark.parametrize("format", ["lerobot", "robomimic"])
+def test_demonstrations_need_no_next_obs_to_be_exported(imported, opened, tmp_path, format):
+    buffer = opened(rollstore.open())
+    buffer.write(
+        [{"obs": {"x": np.ones(2) * n}, "action": np.ones(1), "terminated": n == 1} for n in range(3)]
+    )
+    export_data(buffer, tmp_path / "out", format=format)
+    assert episode_lengths(imported(tmp_path / "out")[0]) == [2, 1]
+
+
+def test_a_lerobot_column_may_extend_the_name_of_another(imported):
+    row = {"observation.state": [1, 2], "observation.state.gripper": 2, "action": 0, "episode_index": 0}
+    np.testing.assert_equal(records(imported([row])[0])[0]["obs"], {"state": [1, 2], "state_gripper": 2})
+
+
 def test_a_wrong_setting_of_an_export_is_refused(imported, tmp_path):
     with pytest.raises(rollstore.ConfigError, match="'fsp'"):
         export_data(imported(ROWS)[0], tmp_path / "out", format="lerobot", settings={"fsp": 10})

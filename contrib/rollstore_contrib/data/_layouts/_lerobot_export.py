@@ -29,7 +29,7 @@ def write_lerobot(
     total, files, schema = 0, 0, None
     file: Any = None
     with contextlib.ExitStack() as stack:
-        for number, episode in enumerate(arrays_of_episodes(batches, "LeRobot", chained=True)):
+        for number, episode in enumerate(arrays_of_episodes(batches, "LeRobot")):
             steps = np.arange(len(episode["reward"]))
             fps = fps or _fps_of(episode.get("timestamp"))
             names = episode.pop("task", np.full(len(steps), task, object)).astype(str).tolist()
@@ -40,6 +40,7 @@ def write_lerobot(
                 total + steps,
             ]
             own.append(np.array([tasks.setdefault(name, len(tasks)) for name in names]))
+            has_next_obs = "next_obs" in episode
             columns = _features(episode) | dict(zip(_OWN_COLUMNS, own, strict=True))
             table = arrow.table({name: _arrow_array(values) for name, values in columns.items()})
             if schema is None:
@@ -82,9 +83,8 @@ def write_lerobot(
         "features": features,
     }
     (folder / "meta/info.json").write_text(json.dumps(info, indent=4))
-    logger.warning(
-        "LeRobot has no place for the observation after an episode's last step, so it was left out."
-    )
+    if has_next_obs:
+        logger.warning("LeRobot keeps no next_obs, so that of each episode's last step is lost.")
 
 
 def _created(folder: Path, path: str) -> Any:
@@ -104,7 +104,7 @@ def _features(episode: dict[str, Any]) -> dict[str, np.ndarray]:
     obs = episode.pop("obs")
     if isinstance(obs, np.ndarray):
         obs = {"image" if _is_image(obs) else "state": obs}
-    del episode["next_obs"], episode["truncated"]
+    episode = {name: values for name, values in episode.items() if name not in ("next_obs", "truncated")}
     results = {"reward": episode.pop("reward"), "done": episode.pop("terminated")}
     named = flattened({"observation": obs, "action": episode.pop("action"), "next": results}, ".")
     return named | {name: v for name, v in flattened(episode, ".").items() if name not in named}

@@ -22,10 +22,11 @@ def whole_episodes(
     """
     running: dict[int, tuple[int, list[dict[str, Any]]]] = {}
     splits = without_rewards = 0
+    needed = ("obs", "action", "next_obs") if chained else ("obs", "action")
     for batch in batches:
         rows = zip(batch.records(), batch.ids.tolist(), batch.episodes.tolist(), strict=True)
         for step, step_id, episode in rows:
-            if lacking := [name for name in ("obs", "action", "next_obs") if step.get(name) is None]:
+            if lacking := [name for name in needed if step.get(name) is None]:
                 raise DataError(f"record {step_id} has no {lacking[0]!r}, which {library}'s episodes need")
             _refuse_other_names(step, step_id, library)
             without_rewards += "reward" not in step

@@ -70,6 +70,8 @@ def _steps(columns: dict[str, Any], declared: list[str], source: Source) -> Iter
     fields = {"episode": "episode_index"}
     for field, prefix in (("obs", "observation."), ("action", "action.")):
         parts = {name: name.removeprefix(prefix) for name in declared if name.startswith(prefix)}
+        nested_in_another = tuple(f"{part}." for part in parts.values())  # "state.gripper" beside "state"
+        parts = {n: p.replace(".", "_") if p.startswith(nested_in_another) else p for n, p in parts.items()}
         present = {name: part for name, part in parts.items() if name in columns and field not in columns}
         fields |= {field if len(parts) == 1 else f"{field}.{part}": name for name, part in present.items()}
     known = {"reward": "next.reward", "terminated": "next.done", "truncated": "next.truncated"}

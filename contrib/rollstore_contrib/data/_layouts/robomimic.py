@@ -40,7 +40,7 @@ class Robomimic(Layout):
                     members = {"actions": _with_axis(episode.pop("action")), "rewards": episode.pop("reward")}
                     members["dones"] = episode.pop("dones", episode.pop("terminated")).astype(np.int64)
                     del episode["truncated"]
-                    for name in ("obs", "next_obs"):  # it knows only one level of named observations
+                    for name in episode.keys() & {"obs", "next_obs"}:  # it knows only one level of names
                         value = episode.pop(name)
                         parts = flattened(value, "_") if isinstance(value, dict | tuple) else {"flat": value}
                         members |= {f"{name}/{key}": _with_axis(part) for key, part in parts.items()}

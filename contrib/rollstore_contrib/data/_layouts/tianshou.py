@@ -19,6 +19,8 @@ def _steps(arrays: Arrays) -> Iterator[Steps]:
     members = _without_pickles(arrays["_meta"], "")
     if "terminated" in members:
         members.pop("done", None)
+    if arrays.attributes.get("stack_num", 1) > 1:
+        arrays.source.warn("Tianshou stacks its frames as it samples, and each record has only one.")
     slots, episode = Arrays(members, arrays.source), 0
     for start, size, newest in _rings(arrays):
         oldest = newest + 1 if size else start

@@ -13,8 +13,8 @@ CSV_ROWS = 200_000
 IMAGE_STEPS, EPISODE_STEPS = 2_000, 100
 
 
-def _write_csv(path, count):
-    """Transitions as pandas writes them, with a column for each component. Returns the sum of the rewards."""
+def _write_csv(path, count, steps_named=True):
+    """Transitions with a column for each component. Returns the sum of the rewards."""
     import pyarrow.csv
 
     rng, steps = np.random.default_rng(0), np.arange(count)
@@ -23,15 +23,17 @@ def _write_csv(path, count):
     columns |= {f"action_{n}": values for n, values in enumerate(rng.standard_normal((6, count)))}
     columns |= {f"next_obs_{n}": values[1:] for n, values in enumerate(observations)}
     columns |= {"reward": rewards, "terminated": steps % 1000 == 999, "episode": steps // 1000}
+    if not steps_named:  # then it is a table like any other, whose records hold Python's numbers
+        columns = {name.replace("obs", "x"): values for name, values in columns.items()}
     pyarrow.csv.write_csv(pyarrow.table(columns), path)
     return rewards.sum()
 
 
-def _csv_speed(folder, rounds):
+def _csv_speed(folder, rounds, steps_named):
     import pyarrow.csv
 
     path = folder / "steps.csv"
-    rewards = _write_csv(path, CSV_ROWS)
+    rewards = _write_csv(path, CSV_ROWS, steps_named)
 
     def ours():
         with rollstore.open() as buffer:
@@ -46,7 +48,9 @@ def _csv_speed(folder, rounds):
         assert pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(use_threads=False)).num_rows == CSV_ROWS
         return time.process_time() - start
 
-    work = f"CPU time to import a CSV of {CSV_ROWS:,} rows and 43 columns into memory"
+    work = (
+        f"CPU time to import a CSV of {CSV_ROWS:,} {'steps' if steps_named else 'other rows'} of 43 numbers"
+    )
     return compare_costs(work, "pyarrow.csv.read_csv", "s", ours, theirs, 3, rounds)
 
 
@@ -75,7 +79,8 @@ def _peak(folder, format, count):
 
 
 def run(folder, rounds):
-    yield _csv_speed(folder, rounds)
+    for steps_named in (True, False):
+        yield _csv_speed(folder, rounds, steps_named)
     for format in ("csv", "minari", "lerobot", "robomimic"):
         count, what = (CSV_ROWS // 2, "rows") if format == "csv" else (IMAGE_STEPS, "steps with images")
         larger, smaller = (_peak(folder, format, times * count) for times in (10, 1))

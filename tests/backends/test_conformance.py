@@ -7,13 +7,13 @@ SKIPPED = {
     "duckdb": NEED_PROCESSES,
     "s3": NEED_PROCESSES,
 }
-# To a backend the four parts of the model look much alike, so the slowest two get just one.
-ONE_MODEL = {"s3": "model_queue", "duckdb": "model_replay"}
+# To a backend the parts of the model look much alike, so the slowest two get just two.
+FEW_MODELS = {"s3": ["model_queue", "model_changes"], "duckdb": ["model_replay", "model_changes"]}
 
 
 def test_every_backend_keeps_every_guarantee_that_it_should(every_storage):
     scheme = every_storage["path"].partition("://")[0]
-    only = [name for name in _GUARANTEES if "model" not in name or ONE_MODEL.get(scheme, name) == name]
+    only = [name for name in _GUARANTEES if "model" not in name or name in FEW_MODELS.get(scheme, [name])]
     report = check(every_storage, only=only)
     assert report.passed, report
     skipped = {result.guarantee for result in report.results if result.outcome == "skipped"}

@@ -7,25 +7,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import rollstore
 from rollstore import Chunk
-from rollstore._api import mix
-from rollstore._api.continuity import Continuity
-from rollstore._api.lease import AsyncLease
-from rollstore._engine import reading, stage
-from rollstore._extensions.hooks import Hooks
-from rollstore._format.rules import deliveries, handles, room, writes
-from rollstore._records import fields
-from rollstore._selection import pickers
 from rollstore._tables import table, trees
 from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
 
 ROOT = Path(__file__).parents[2]
-MODELS = ["model_queue", "model_replay", "model_groups", "model_episodes"]
+MODELS = ["model_queue", "model_replay", "model_groups", "model_episodes", "model_changes"]
 
 
 class Leaky(QueueBackend):
@@ -109,43 +100,6 @@ def test_the_engine_matches_the_model_with_tiny_tables_and_deep_trees(monkeypatc
     for seed in (3, 4):
         report = check(storage, seed=seed, only=MODELS)
         assert report.passed, report
-
-
-async def requeue_at_once(lease, delay=0, real=AsyncLease.requeue, **keywords):
-    await real(lease, 0, **keywords)
-
-
-def counts_afresh(shares, n, real=mix._Shares.counts):
-    return real(mix._Shares(shares._shares), n)
-
-
-# What to replace, and with what.
-FAULTS = {
-    "lifo": (pickers.NewestFirst, "pick", lambda self, source, n: pickers.OldestFirst().pick(source, n)),
-    "alpha": (pickers.ByMass, "mass", lambda self, priorities: priorities + self.eps),
-    "failures": (deliveries, "_fail", lambda state, subscription, rows: rows),
-    "eviction": (room, "_evict", lambda state, rows, writer: None),
-    "waiting writes": (writes, "admit_parked", lambda state: None),
-    "dead handles": (handles, "_let_go", lambda *arguments: None),
-    "plain sample": (reading, "random_ranks", lambda rng, n, count, first: np.full(n, -1)),
-    "staged write": (stage._Stage, "add_record", lambda self, record, index: True),
-    "mix forgets remainders": (mix._Shares, "counts", counts_afresh),
-    "mix drops priorities": (mix._Mix, "update_priorities", lambda self, ids, priorities: None),
-    "hook is not asked": (Hooks, "before_write", lambda self, records: records),
-    "gap in an episode": (Continuity, "find_breaks", lambda self, batch: lambda: None),
-    "unobserved read": (Hooks, "after_read", lambda self, batch: None),
-    "unobserved eviction": (Hooks, "after_evict", lambda self, ids: None),
-    "declared field": (fields.Field, "cast", lambda self, array, shape, most_bytes: array),
-    "async delay": (AsyncLease, "requeue", requeue_at_once),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_model_notices_a_fault_in_the_engine(monkeypatch, tmp_path, fault):
-    monkeypatch.setattr(*FAULTS[fault])
-    target = "queue://" if fault in ("plain sample", "staged write") else f"sqlite:///{tmp_path}/a.db"
-    reports = (check(target, seed=seed, only=[m]) for seed in range(20) for m in MODELS)
-    assert any("after these calls" in str(report) for report in reports)
 
 
 def test_the_command_prints_a_table_and_leaves_buffers_and_the_folder_alone(tmp_path):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from rollstore import Backend, Chunk
+from rollstore._format.chunk_bytes import FieldValues
+from rollstore._storage.chunk import content_of
 from rollstore.testing import _workers, check
 
 STORES = collections.defaultdict(lambda: types.SimpleNamespace(log={}, chunks={}, lock=threading.RLock()))
@@ -119,6 +121,15 @@ class AltersADtype(Sound):
 
         records = {key: [widened(record) for record in chunk.records()] for key, chunk in chunks.items()}
         super().put({key: Chunk.from_records(each) if each else chunks[key] for key, each in records.items()})
+
+
+class KeepsOnlyWhatItKnows(Sound):
+    """Records and checkpoints, but no chunk of a kind that is new to it."""
+
+    def put(self, chunks):
+        super().put(
+            {key: chunk for key, chunk in chunks.items() if type(content_of(chunk)) is not FieldValues}
+        )
 
 
 class KeepsTheWritersMemory(Sound):
@@ -238,6 +249,7 @@ def test_the_backend_that_the_broken_ones_derive_from_passes_and_is_left_empty(t
         (OrdersAsText, "header_order"),
         (LoadsInItsOwnOrder, "chunks_kept"),
         (AltersADtype, "exact_values"),
+        (KeepsOnlyWhatItKnows, "field_chunks"),
         (KeepsTheWritersMemory, "own_copy"),
         (AppendsTheHeaderFirst, "atomic_append"),
         (RefusesARetry, "repeated_append"),

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rollstore._base.errors import ConfigError, RecordError
-from rollstore._batches.batch import Batch
+from rollstore._batches.batch import Batch, columns_of
+from rollstore._format.chunk_bytes import FieldValues
 from rollstore._format.entries import chunk_keys
 from rollstore._storage.chunk import Chunk, content_of
 from rollstore.testing._examples import (
@@ -94,6 +95,26 @@ def exact_values(scratch: Scratch) -> None:
     expect_chunks(backend, keyed)
     if scratch.has_handles:
         expect_chunks(scratch.backend(name), keyed)
+
+
+def field_chunks(scratch: Scratch) -> None:
+    """A chunk with the values of one field, which shows no records, is kept byte for byte."""
+    name = scratch.name()
+    backend, heavy = scratch.backend(name), np.arange(40_000, dtype=np.uint16).reshape(2, -1)
+    columns: list[Any] = [
+        {"reward": np.array([0.1, np.nan], np.float32)},
+        {"image": heavy},
+        {"text": ["é", None]},
+    ]
+    chunks = [Chunk(FieldValues(columns_of(Batch(each)), start)) for start, each in enumerate(columns)]
+    # An update has only such chunks. A write has them beside those of its records.
+    keyed: dict[str, Any] = dict(zip(chunk_keys(1, 1, 2), chunks, strict=False))
+    backend.append(b"update", keyed)
+    beside = dict(zip(chunk_keys(1, 2, 2), [Chunk.from_records([{"a": 1}] * 2), chunks[2]], strict=True))
+    backend.append(b"write", beside)
+    expect_chunks(backend, keyed | beside)
+    if scratch.has_handles:
+        expect_chunks(scratch.backend(name), keyed | beside)
 
 
 def own_copy(scratch: Scratch) -> None:
@@ -318,6 +339,7 @@ GUARANTEES = [
     header_order,
     chunks_kept,
     exact_values,
+    field_chunks,
     own_copy,
     atomic_append,
     repeated_append,

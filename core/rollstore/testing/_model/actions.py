@@ -4,28 +4,19 @@ import contextlib
 from random import Random
 from typing import Any
 
+from rollstore._base.errors import RecordError
 from rollstore._batches.batch import Batch
 from rollstore.testing._expecting import PATIENCE, expect, expect_equal
-from rollstore.testing._model import choices, intake, reads, writes
-from rollstore.testing._model.buffer import Waiting, Write
+from rollstore.testing._model import choices, reads, updates, writes
+from rollstore.testing._model.buffer import Holding, Waiting, Write
+from rollstore.testing._model.changing import as_columns, show_progress
 from rollstore.testing._model.comparing import Outcome, both_succeed, expect_batch, first_ids
 from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._model.handles import advance, start_write
+from rollstore.testing._model.narrowing import Narrowing
 from rollstore.units import Slices
 
 _MOST_HANDLES = 3
-
-
-class _Shown(list[dict[str, Any]]):
-    """Records, with just what the rules depend on."""
-
-    def __repr__(self) -> str:
-        def show(step: dict[str, Any]) -> str:
-            flags = [name for name in ("terminated", "truncated") if step[name]]
-            values = [f"{name}={step[name]}" for name in ("reward", "label") if name in step]
-            return " ".join([f"{intake.size_of(step)} B", *flags, *values])
-
-        return f"<{', '.join(map(show, self))}>"
 
 
 def _keywords(chosen: Write) -> dict[str, Any]:
@@ -36,7 +27,7 @@ def _keywords(chosen: Write) -> dict[str, Any]:
 
 def _some_write(example: Example, pair: Pair, rng: Random) -> Write:
     """Without what has no defined meaning once a hook drops records."""
-    chosen = choices.write(rng, example.focus, example.flat)
+    chosen = choices.write(rng, example.focus, example.shape)
     if pair.hook and set(chosen.episode) != {None}:
         chosen = chosen._replace(key=None)  # a repeated key promises the same steps, and these are others
     if pair.hook and max(map(chosen.group.count, chosen.group)) > (chosen.group_size or 0):
@@ -52,7 +43,7 @@ def write(example: Example, pair: Pair, rng: Random) -> None:
     timeout = 0.001 if rng.random() < 0.1 else 0 if example.scratch.has_handles or expected.error else None
     data: Any = chosen.data[0] if len(chosen.data) == 1 else chosen.data
     data = Batch.from_records(chosen.data) if rng.random() < 0.2 else data
-    example.note(f"{pair.label}.write", _Shown(chosen.data), **_keywords(chosen), timeout=timeout)
+    example.note(f"{pair.label}.write", choices.Shown(chosen.data), **_keywords(chosen), timeout=timeout)
     real = Outcome(lambda: pair.buffer.write(data, **_keywords(chosen), timeout=timeout))
     if both_succeed(real, expected):
         expect_equal("the ids", real.value.tolist(), expected.value)
@@ -63,8 +54,7 @@ def write(example: Example, pair: Pair, rng: Random) -> None:
             expect(
                 due <= seen <= set(example.model.evicted), f"after_evict saw {seen}, but {due} were evicted"
             )
-        if pair.hook:
-            pair.hook.seen.clear()
+        pair.forget_observed()
         if rng.random() < 0.4:  # with no look in between, a buffer may join small writes
             write(example, pair, rng)
 
@@ -76,14 +66,14 @@ def write_patiently(example: Example, pair: Pair, rng: Random) -> None:
         chosen = _some_write(example, pair, rng)
         if pair.hook:  # a later step could overtake these, and the hook would number them in another order
             chosen = chosen._replace(episode=[None] * len(chosen.data))
-        example.note(f"a thread calls {pair.label}.write", _Shown(chosen.data), **_keywords(chosen))
+        example.note(f"a thread calls {pair.label}.write", choices.Shown(chosen.data), **_keywords(chosen))
         waiting = Waiting(pair.client, chosen)
         pair.writes[waiting] = start_write(pair.buffer, chosen.data, **_keywords(chosen))
     else:
         waiting = rng.choice(list(pair.writes))
         cancels = rng.random() < 0.3
         what = "is cancelled" if cancels else "wakes"
-        example.calls.append(f"# {pair.label}'s write of {_Shown(waiting.write.data)} {what}")
+        example.calls.append(f"# {pair.label}'s write of {choices.Shown(waiting.write.data)} {what}")
         if cancels:
             pair.writes.pop(waiting).close()
             example.model.withdraw([waiting])
@@ -107,8 +97,8 @@ def use_writer(example: Example, pair: Pair, rng: Random) -> None:
     model = example.model
     if any(model.settings[name] for name in (*writes.Load._fields, "samples_per_insert")):
         return  # its writes might wait
-    data = choices.write(rng, example.focus, example.flat).data
-    example.note(f"with {pair.label}.writer() as writer: writer.write", _Shown(data))
+    data = choices.write(rng, example.focus, example.shape).data
+    example.note(f"with {pair.label}.writer() as writer: writer.write", choices.Shown(data))
     model.acquire(pair.client)
     with pair.buffer.writer(max_age=PATIENCE) as writer:
         for record in data:
@@ -118,9 +108,9 @@ def use_writer(example: Example, pair: Pair, rng: Random) -> None:
 
 
 def lease(example: Example, pair: Pair, rng: Random) -> None:
-    read, method = choices.read(rng, example.focus, leasing=True), rng.choice(["lease", "lease", "take"])
-    name, partial = rng.choice([*example.model.settings["subscriptions"] * 20, "audit"]), rng.random() < 0.4
-    real = example.call(pair, method, **read._asdict(), subscription=name, partial=partial, timeout=0)
+    read, method = example.some_read(rng, leasing=True), rng.choice(["lease", "lease", "take"])
+    name, partial = example.some_subscription(rng), rng.random() < 0.4
+    real = example.call(pair, method, **read.keywords, subscription=name, partial=partial, timeout=0)
     batch: Any = None if real.error else real.value if method == "take" else real.value.batch
     drawn = None if real.error else first_ids(batch)
     expected = Outcome(lambda: reads.lease(example.model, pair.client, read, name, partial, drawn))
@@ -137,8 +127,8 @@ def lease(example: Example, pair: Pair, rng: Random) -> None:
 
 
 def sample(example: Example, pair: Pair, rng: Random) -> None:
-    read = choices.read(rng, example.focus, leasing=False)
-    real = example.call(pair, "sample", **read._asdict(), timeout=0)
+    read = example.some_read(rng, leasing=False)
+    real = example.read(pair.buffer, pair.label, read.narrowing.view, "sample", **read.keywords, timeout=0)
     drawn = None if real.error else first_ids(real.value)
     expected = Outcome(lambda: reads.sample(example.model, pair.client, read, drawn))
     if both_succeed(real, expected):
@@ -147,11 +137,30 @@ def sample(example: Example, pair: Pair, rng: Random) -> None:
         example.records_read += len(real.value)
 
 
+def _settle_with_update(example: Example, pair: Pair, holding: Holding, rng: Random) -> None:
+    model, held = example.model, pair.leases[holding]
+    values = choices.update(rng, example.shape, len(holding.records))
+    method, args = rng.choice([("ack", ()), ("ack", ()), ("requeue", (0,)), ("requeue", (choices.DELAY,))])
+    example.note(
+        f"({pair.label}'s lease of {held.batch.ids.tolist()}).{method}", *args, update=choices.Shown(values)
+    )
+    real = Outcome(getattr(held, method), *args, update=as_columns(values, rng))
+    if holding not in model.leases and isinstance(real.error, RecordError):
+        return  # a bad update on a lost lease may raise either error
+    if both_succeed(real, Outcome(updates.update_leased, model, holding, values)):
+        model.give_back(holding, delay=args[0]) if args else model.ack([holding])
+    if holding not in model.leases:
+        del pair.leases[holding]
+
+
 def settle(example: Example, pair: Pair, rng: Random) -> None:
     pair = rng.choice([each for each in example.pairs if each.leases] or [pair])
     if not pair.leases:
         return
     model, holding = example.model, rng.choice(list(pair.leases))
+    if rng.random() < 0.5 * example.focus.changes:
+        _settle_with_update(example, pair, holding, rng)
+        return
     held, how = pair.leases[holding], rng.choice(["ack", "ack all", "requeue", "fail", "fail"])
     label, settled = f"({pair.label}'s lease of {held.batch.ids.tolist()})", [holding]
     if how == "ack all":
@@ -194,17 +203,23 @@ def requeue_set_aside(example: Example, pair: Pair, rng: Random) -> None:
 
 
 def reconfigure(example: Example, pair: Pair, rng: Random) -> None:
-    changes = choices.changes(rng, example.focus)
+    changes = choices.changes(rng, example.focus, example.shape)
     example.calls.append(f"{pair.label}.reconfigure(**{changes})")
     real = Outcome(lambda: pair.buffer.reconfigure(**changes))
     example.agree(real, lambda: writes.reconfigure(example.model, changes))
-    # A write is checked against the settings that its handle last saw.
-    if changes.keys() & {"fields", "required_fields"}:
+    # A call is checked against the settings that its handle last saw.
+    if changes.keys() & {"fields", "required_fields", "indexed", "wait_for"}:
         for each in example.pairs:
             example.expect_stats(each)
+    for name in changes.get("indexed") or []:  # the records that were there before are indexed too
+        _scan(example, rng.choice(example.pairs), Narrowing(where={name: choices.condition(rng, name)}), rng)
 
 
 def scan(example: Example, pair: Pair, rng: Random) -> None:
+    _scan(example, pair, example.some_narrowing(rng), rng)
+
+
+def _scan(example: Example, pair: Pair, narrowing: Narrowing, rng: Random) -> None:
     plan: dict[str, Any] = {
         "batch_size": rng.choice([2, 3, 100]),
         "epochs": rng.choice([1, 1, 2]),
@@ -212,10 +227,14 @@ def scan(example: Example, pair: Pair, rng: Random) -> None:
         "shard": rng.choice([(0, 1), (0, 1), (0, 2), (1, 2)]),
         "drop_last": rng.random() < 0.3,
     }
-    batches, expected = list(example.call(pair, "scan", **plan).value), reads.scan(example.model, **plan)
+    pair.forget_observed()
+    real = example.read(pair.buffer, pair.label, narrowing.view, "scan", **plan, **narrowing.keywords)
+    if not both_succeed(real, modelled := Outcome(reads.scan, example.model, narrowing, **plan)):
+        return
+    batches, expected = real.value, modelled.value
     expect_equal("the sizes of the batches", list(map(len, batches)), list(map(len, expected)))
     for batch, records in zip(batches, expected, strict=True):
-        example.expect_records(batch, records, pair)
+        example.expect_records(batch, records, pair, narrowing.shown)
     pair.expect_observed("after_read", [record.id for records in expected for record in records])
 
 
@@ -269,7 +288,9 @@ def pass_time(example: Example, pair: Pair, rng: Random) -> None:
     seconds = rng.choice([choices.MOMENT, choices.DELAY, choices.GROUP_TIMEOUT, choices.LEASE_SECONDS])
     example.calls.append(f"# {seconds:g} s pass")
     example.handles.pass_time(seconds, [each.buffer for each in example.pairs])
-    example.model.pass_time(seconds)
+    example.model.pass_time(seconds, choices.LEASE_SECONDS)
+    if seconds >= choices.LEASE_SECONDS:
+        show_progress(example, pair)
 
 
 def fall_silent(example: Example, pair: Pair, rng: Random) -> None:
@@ -282,7 +303,8 @@ def fall_silent(example: Example, pair: Pair, rng: Random) -> None:
     example.calls.append(f"# {pair.label} {'dies' if dies else 'is paused'}, and lease_seconds pass")
     awake = [each.buffer for each in example.pairs if each is not pair]
     example.handles.pass_time(choices.LEASE_SECONDS, awake)
-    example.model.pass_time(choices.LEASE_SECONDS, silent=pair.client)
+    example.model.pass_time(choices.LEASE_SECONDS, choices.LEASE_SECONDS, silent=pair.client)
+    show_progress(example, next(each for each in example.pairs if each is not pair))
     if dies:
         example.handles.crash(pair.buffer)
         example.pairs.remove(pair)

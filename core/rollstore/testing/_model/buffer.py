@@ -1,5 +1,6 @@
 """What the model holds, and the life of records, leases and the stream."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -17,10 +18,25 @@ DEFAULTS: dict[str, Any] = {
     "fields": {},
     "required_fields": [],
     "min_writers": 1,
+    "wait_for": {},
+    "indexed": [],
 }
 
 
 Key = int | str | None
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    return len(value or "") if isinstance(value, str | None) else int(value.nbytes)
+
+
+def value_of(data: Any, dotted_name: str) -> Any:
+    """None if there is none."""
+    for name in dotted_name.split("."):
+        data = data.get(name) if isinstance(data, dict) else None
+    return data
 
 
 class Write(NamedTuple):
@@ -47,6 +63,7 @@ class Offer:
     episode: Key
     dropped: bool = False
     lacking: bool = False  # a field that was required when the write started
+    discarded: bool = False  # by a rewind, while it waited
 
 
 @dataclass(eq=False)
@@ -92,7 +109,6 @@ class Client:
 class Record:
     id: int
     data: dict[str, Any]
-    size: int
     priority: float
     version: int | None
     status: dict[str, str]  # for each subscription: ready, leased, delayed, done or set_aside
@@ -100,6 +116,15 @@ class Record:
     episode: Episode | None = None
     uses: int = 0
     failures: Counter[str] = field(default_factory=Counter)
+    done_at: dict[str, int] = field(default_factory=dict)  # when each subscription acknowledged or skipped it
+    turns: dict[str, int] = field(default_factory=dict)  # when each first leased it while it had a mark
+
+    @property
+    def size(self) -> int:
+        return size_of(self.data)
+
+    def done_after(self, subscription: str, moment: int) -> bool:
+        return self.done_at.get(subscription, -1) > moment
 
     def anywhere(self, *statuses: str) -> bool:
         return any(status in statuses for status in self.status.values())
@@ -134,6 +159,7 @@ class Waiting:
     client: Client
     write: Write
     offers: list[Offer] = field(default_factory=list)
+    noted: set[str] | None = None  # the fields that were indexed or waited for when it started
     outcome: list[int] | RollstoreError | None = None
 
     @property
@@ -150,12 +176,19 @@ def by_group(records: Iterable[Record]) -> list[list[Record]]:
 
 
 class Model:
-    """`admit` lets waiting writes in, and is called after each change that could make room."""
+    """`admit` lets waiting writes in, and is called after each change that could make room.
+
+    A record that waits for a field has the status "ready" here, and `waits_for` tells the two apart.
+    """
 
     def __init__(self, settings: dict[str, Any], admit: Callable[["Model"], None]) -> None:
         self.admit: Callable[[], None] = lambda: admit(self)
         self.settings = DEFAULTS | settings
         self.records: list[Record] = []
+        self.kept: list[Record] = []  # those that would have left, but for a mark
+        self.marks: dict[str, dict[str, int]] = {}  # by subscription and name, the moment
+        self.replays: dict[str, list[Record]] = {}  # what each subscription reads first after a rewind
+        self.moments = itertools.count()
         self.open_groups: dict[int | str, Group] = {}
         self.keys: dict[int | str, list[int]] = {}
         self.clients: list[Client] = []
@@ -183,6 +216,15 @@ class Model:
     def writers(self) -> int:
         return sum(client.counted for client in self.clients)
 
+    @property
+    def noted(self) -> set[str]:
+        return set(self.settings["indexed"]).union(*self.settings["wait_for"].values())
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether records wait for a field after the end of the stream."""
+        return self.stream != "open" and any(map(self.waits_for, self.records))
+
     def members(self, group: Group) -> list[Record]:
         return [record for record in self.records if record.group is group]
 
@@ -190,7 +232,81 @@ class Model:
         return [record for record in records if record in self.records]
 
     def remove(self, records: list[Record]) -> None:
+        for record in filter(self._is_pinned, self.stored(records)):
+            record.status = dict.fromkeys(record.status, "done")
+            self.kept.append(record)
         self.records = [record for record in self.records if record not in records]
+        for delay in self.delays:
+            delay.records = self.stored(delay.records)
+
+    def groups(self) -> list[list[Record]]:
+        """A member that is kept still holds its group's place."""
+        with_kept = by_group(sorted(self.records + self.kept, key=lambda record: record.id))
+        return list(filter(None, map(self.stored, with_kept)))
+
+    def waits_for(self, record: Record) -> list[str]:
+        """The subscriptions for which it would be ready if it had their fields."""
+        return [
+            name
+            for name, fields in self.settings["wait_for"].items()
+            if record.status[name] == "ready" and any(value_of(record.data, each) is None for each in fields)
+        ]
+
+    def status(self, record: Record, subscription: str) -> str:
+        return "waiting" if subscription in self.waits_for(record) else record.status[subscription]
+
+    def _is_abandoned(self, record: Record) -> bool:
+        """Whether it waits, and no reader is left that might supply its fields."""
+        statuses = {self.status(record, name) for name in record.status}
+        return "waiting" in statuses and not statuses & {"ready", "leased", "delayed"}
+
+    def _stop_waiting(self, records: list[Record]) -> None:
+        doomed = [
+            (mate, name)
+            for record in records
+            for name in self.waits_for(record)
+            for mate in (self.members(record.group) if record.group else [record])
+            if mate.status[name] == "ready"
+        ]
+        for record, name in doomed:
+            self.set_aside(record, [name])
+        if doomed:
+            self.settle([record for record, _ in doomed])
+
+    def settle(self, records: list[Record]) -> None:
+        """After their statuses have changed."""
+        self._stop_waiting(
+            [r for r in self.stored(records) if r.anywhere("set_aside") and self._is_abandoned(r)]
+        )
+        self.clear_consumed()
+
+    def finish(self, record: Record, subscription: str) -> None:
+        record.status[subscription], record.done_at[subscription] = "done", next(self.moments)
+        self.replays[subscription] = [
+            each for each in self.replays.get(subscription, []) if each is not record
+        ]
+
+    def _is_pinned(self, record: Record) -> bool:
+        return any(
+            record.done_after(name, moment) for name, own in self.marks.items() for moment in own.values()
+        )
+
+    def give_turns(self, lease: Holding) -> None:
+        for record in lease.records if lease.subscription in self.marks else []:
+            record.turns.setdefault(lease.subscription, next(self.moments))
+
+    def forget_unmarked(self) -> None:
+        self.marks = {
+            name: own for name, own in self.marks.items() if own and name in self.settings["subscriptions"]
+        }
+        self.kept = list(filter(self._is_pinned, self.kept))
+        for record in self.records + self.kept:
+            record.turns = {name: turn for name, turn in record.turns.items() if name in self.marks}
+
+    def _mark_stats(self, name: str) -> dict[str, Any]:
+        moments = {subscription: own[name] for subscription, own in self.marks.items() if name in own}
+        kept = [record for record in self.kept if any(record.done_after(*each) for each in moments.items())]
+        return {"subscriptions": sorted(moments), "records": len(kept), "bytes": sum(r.size for r in kept)}
 
     def evict(self, records: list[Record]) -> None:
         self.totals["evicted"] += len(records)
@@ -227,11 +343,13 @@ class Model:
             "max_version": max(versions, default=None),
             "subscriptions": {
                 name: {
-                    status: sum(record.status[name] == status for record in self.records)
-                    for status in ("ready", "leased", "delayed", "set_aside")
+                    status: sum(self.status(record, name) == status for record in self.records)
+                    for status in ("ready", "waiting", "leased", "delayed", "set_aside")
+                    if status != "waiting" or name in self.settings["wait_for"]
                 }
                 for name in self.settings["subscriptions"]
             },
+            "marks": {name: self._mark_stats(name) for own in self.marks.values() for name in own},
             "totals": self.totals,
         }
 
@@ -243,9 +361,9 @@ class Model:
             records = self.stored(lease.records)
             self.totals["acknowledged"] += len(records)
             for record in records:
-                record.status[lease.subscription] = "done"
+                self.finish(record, lease.subscription)
             self.remove_spent([record for record in records if record.consumed])
-        self.clear_consumed()
+            self.settle(records)
         self.admit()
 
     def give_back(self, lease: Holding, failed: bool = False, delay: float = 0) -> None:
@@ -265,7 +383,8 @@ class Model:
                 if most and record.failures[name] >= most:
                     record.status[name] = "set_aside"
         if delay:
-            self.delays.append(Holding(name, lease.records, delay=delay))
+            self.delays.append(Holding(name, self.stored(lease.records), delay=delay))
+        self.settle([record for record in lease.records if record.status.get(name) == "set_aside"])
 
     def withdraw(self, writes: list[Waiting]) -> None:
         self.waiting = [each for each in self.waiting if each not in writes]
@@ -274,12 +393,13 @@ class Model:
     def update_priorities(self, client: Client, ids: list[int], priorities: list[float]) -> None:
         client.check_priorities(priorities)
         latest = dict(zip(ids, priorities, strict=True))
-        for record in self.records:
+        for record in self.records + self.kept:
             record.priority = latest.get(record.id, record.priority)
 
     def delete(self, ids: list[int]) -> int:
         doomed = [record for record in self.records if record.id in ids]
-        self.remove(doomed)
+        self.records = [record for record in self.records if record.id not in ids]
+        self.kept = [record for record in self.kept if record.id not in ids]
         self.admit()
         return len(doomed)
 
@@ -289,12 +409,12 @@ class Model:
         if group.complete:
             del self.open_groups[key]
 
-    def set_aside(self, record: Record) -> None:
-        for name, status in record.status.items():
-            if status in ("ready", "delayed"):
+    def set_aside(self, record: Record, subscriptions: list[str] | None = None) -> None:
+        for name in subscriptions or list(record.status):
+            if record.status[name] in ("ready", "delayed"):
                 record.status[name] = "set_aside"
         for delay in self.delays:
-            delay.records = [each for each in delay.records if each is not record]
+            delay.records = [each for each in delay.records if each.status[delay.subscription] == "delayed"]
 
     def requeue(self, ids: list[int]) -> int:
         records = [record for record in self.aside if record.id in ids]
@@ -302,6 +422,7 @@ class Model:
             for name, status in record.status.items():
                 if status == "set_aside":
                     record.status[name], record.failures[name] = "ready", 0
+        self.settle(records)
         for members in by_group(records):
             group = members[0].group
             if group and not group.complete and group not in self.open_groups.values():
@@ -310,12 +431,13 @@ class Model:
         self.admit()
         return len(records)
 
-    def _give_up_on(self, groups: list[Group]) -> None:
+    def give_up_on(self, groups: list[Group]) -> None:
         for group in groups:
             if self.open_groups.get(group.key) is group:
                 del self.open_groups[group.key]
                 for record in self.members(group):
                     self.set_aside(record)
+                self.settle(self.members(group))
 
     def _count_as(self, client: Client, places: int, ending: str = "ended") -> None:
         before, client.counted = client.counted, places
@@ -324,7 +446,7 @@ class Model:
         elif places < before and not self.writers and self.acquisitions >= self.settings["min_writers"]:
             self.stream = ending
             if ending == "ended":
-                self._give_up_on(list(self.open_groups.values()))
+                self.give_up_on(list(self.open_groups.values()))
         self.admit()
 
     def hear_from(self, client: Client) -> None:
@@ -358,9 +480,9 @@ class Model:
         self._count_as(client, 0)
         self.clients.remove(client)
 
-    def pass_time(self, seconds: float, silent: Client | None = None) -> None:
+    def pass_time(self, seconds: float, lease_seconds: float, silent: Client | None = None) -> None:
         """Spans are a thousand times apart, so one ends just the timers that are no longer than itself."""
-        old_groups = list(self.open_groups.values())
+        old_groups, was_stuck = list(self.open_groups.values()), self.is_stuck
         for client in self.clients:
             if client is not silent:
                 self.hear_from(client)
@@ -372,7 +494,10 @@ class Model:
             for record in delay.records:
                 record.status[delay.subscription] = "ready"
         if seconds >= (self.settings["group_timeout"] or float("inf")):
-            self._give_up_on(old_groups)
+            self.give_up_on(old_groups)
+            self.admit()
+        if seconds >= lease_seconds and was_stuck and self.is_stuck:
+            self._stop_waiting(list(filter(self._is_abandoned, self.records)))
             self.admit()
 
     def restore(self, saved_by: Client) -> Client:

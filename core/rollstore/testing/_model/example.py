@@ -18,7 +18,9 @@ from rollstore.testing._model.buffer import Client, Holding, Model, Record, Wait
 from rollstore.testing._model.comparing import Outcome, both_succeed, expect_batch
 from rollstore.testing._model.handles import Handles
 from rollstore.testing._model.hooks import Curator
-from rollstore.testing._model.reads import row_of
+from rollstore.testing._model.narrowing import Narrowing
+from rollstore.testing._model.reads import Read, row_of
+from rollstore.testing._model.updates import RECORD_BYTES
 from rollstore.testing._model.writes import admit
 from rollstore.testing._scratch import Scratch
 
@@ -39,6 +41,10 @@ class Pair:
         if self.hook:
             expect_equal(f"the ids that {hook} saw", self.hook.seen.pop(hook, []), ids)
 
+    def forget_observed(self) -> None:
+        if self.hook:
+            self.hook.seen.clear()
+
     def cancel_writes(self) -> None:
         while self.writes:
             self.writes.popitem()[1].close()
@@ -55,8 +61,11 @@ class Example:
         self._opened = 0
 
     def create(self, rng: Random) -> None:
-        settings = choices.settings(rng, self.focus)
-        self.model, self.flat = Model(settings, admit), rng.random() < 0.5
+        self.shape = choices.Shape(
+            flat=rng.random() < 0.5, heavy=rng.random() < 0.1 + 0.4 * self.focus.changes
+        )
+        settings = choices.settings(rng, self.focus, self.shape)
+        self.model = Model(settings, admit)
         lease_seconds = 10 * PATIENCE if self.scratch.in_ray else choices.LEASE_SECONDS
         self.open(rng, self.model.open(), lease_seconds=lease_seconds, **settings)
         if self.scratch.has_handles:
@@ -70,7 +79,7 @@ class Example:
         hook = Curator() if client.curates else None
         settings |= {"hooks": [hook]} if hook else {}
         self.note(f"{label} = {'restore' if snapshot else 'open'}{'_async' * is_async}", **settings)
-        buffer = self.handles.open(snapshot, **settings)
+        buffer = self.handles.open(snapshot, limits={"record_bytes": RECORD_BYTES}, **settings)
         pair = Pair(label, self.handles.as_async(buffer) if is_async else buffer, client, hook)
         self.pairs.append(pair)
         self.scratch.at_end(pair.cancel_writes)
@@ -84,12 +93,26 @@ class Example:
         self.note(f"{pair.label}.{method}", *args, **keywords)
         return Outcome(lambda: getattr(pair.buffer, method)(*args, **keywords))
 
+    def read(
+        self, reader: Any, label: str, view: Narrowing | None, method: str, /, **keywords: Any
+    ) -> Outcome[Any]:
+        """`sample` or `scan`, on a view of the reader if there is one. A scan is run to its end."""
+
+        def call() -> Any:
+            result = getattr(reader.view(**view.keywords) if view else reader, method)(**keywords)
+            return list(result) if method == "scan" else result
+
+        self.note(f"{label}.view(**{view.keywords}).{method}" if view else f"{label}.{method}", **keywords)
+        return Outcome(call)
+
     def agree(self, real: Outcome[Any], modelled: Callable[[], Any]) -> None:
         if both_succeed(real, expected := Outcome(modelled)):
             expect_equal("the result", real.value, expected.value)
 
-    def expect_records(self, batch: Batch, records: list[Record], pair: Pair) -> None:
-        expect_batch(batch, [[row_of(record, pair.client)] for record in records])
+    def expect_records(
+        self, batch: Batch, records: list[Record], pair: Pair, fields: list[str] | None = None
+    ) -> None:
+        expect_batch(batch, [[row_of(record, pair.client, fields)] for record in records])
 
     def expect_all_records(self, pair: Pair) -> None:
         expect_equal(f"len({pair.label})", len(pair.buffer), len(self.model.visible))
@@ -101,7 +124,21 @@ class Example:
         for name, expected in self.model.stats().items():
             expect_equal(f"{pair.label}.stats()[{name!r}]", stats[name], expected)
 
+    def some_subscription(self, rng: Random) -> str:
+        return str(rng.choice([*self.model.settings["subscriptions"] * 20, "audit"]))
+
+    def some_narrowing(self, rng: Random, may_view: bool = True) -> Narrowing:
+        return choices.narrowing(rng, self.focus, self.model.settings["indexed"], may_view)
+
+    def some_read(self, rng: Random, leasing: bool) -> Read:
+        read = choices.read(rng, self.focus, leasing)._replace(
+            narrowing=self.some_narrowing(rng, not leasing)
+        )
+        if leasing and read.narrowing.where and not self.model.settings["indexed"]:
+            return read._replace(min_version=None)  # what is skipped would depend on the stored format
+        return read
+
     def some_ids(self, rng: Random) -> list[int]:
         """Mostly stored ones, with repeats and with ids that have left or are yet to come."""
-        ids = [record.id for record in self.model.records] * 3
+        ids = [record.id for record in self.model.records * 3 + self.model.kept]
         return rng.choices([*ids, rng.randrange(self.model.totals["written"] + 2)], k=rng.randint(1, 3))

@@ -67,4 +67,9 @@ def model_episodes(scratch: Scratch) -> str:
     return _explore(scratch, choices.EPISODES)
 
 
-GUARANTEES = [model_queue, model_replay, model_groups, model_episodes]
+def model_changes(scratch: Scratch) -> str:
+    """Updates, waiting for fields, filters, views, marks and rewinds match the model."""
+    return _explore(scratch, choices.CHANGES)
+
+
+GUARANTEES = [model_queue, model_replay, model_groups, model_episodes, model_changes]

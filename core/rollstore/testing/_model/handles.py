@@ -14,11 +14,14 @@ from rollstore._engine.commands import ListEvictions
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import open_engine
+from rollstore._format.chunk_bytes import FieldValues
 from rollstore._storage.backend import Backend
+from rollstore._storage.chunk import content_of
 from rollstore.testing._model.awaited import Awaited, Loop
 from rollstore.testing._scratch import Scratch
 
 _ENTRIES_BETWEEN_COMPACTIONS = 16
+_SPARE_BYTES = -(2**62)  # so that a sparse chunk is repacked however little space is wasted
 
 
 class _Unreliable:
@@ -85,6 +88,7 @@ class Handles:
         engine = open_engine(config, self._factory(), snapshot, clock=lambda: self._now)
         if isinstance(engine.replica, LoggedReplica):
             engine.replica.compaction.least_entries = _ENTRIES_BETWEEN_COMPACTIONS
+            engine.replica.repacking.spare_bytes = _SPARE_BYTES
         self._scratch.at_end(engine.close)
         if config.hooks:
             engine.execute(ListEvictions())  # as a handle does that opens its own engine
@@ -100,6 +104,13 @@ class Handles:
 
     def lose_next_reply(self, buffer: Buffer) -> None:
         cast(_Unreliable, _engine(buffer).replica.backend).loses_next_reply = True
+
+    def field_chunks(self, buffer: Buffer) -> list[str]:
+        """The keys of the stored chunks that hold updated or heavy values."""
+        backend = _engine(buffer).replica.backend
+        keys = list(backend.chunk_keys())
+        chunks = zip(keys, backend.load(keys) if keys else [], strict=True)
+        return [key for key, chunk in chunks if isinstance(content_of(chunk), FieldValues)]
 
     def crash(self, buffer: Buffer) -> None:
         """End it without a word to the others."""

@@ -11,10 +11,6 @@ from rollstore.testing._model.buffer import Client, Model, Offer, Write
 DROPPED, LARGEST, REFUSED = -4, 2, 4
 
 
-def size_of(value: Any) -> int:
-    return sum(map(size_of, value.values())) if isinstance(value, dict) else int(value.nbytes)
-
-
 def cast(data: dict[str, Any], declared: dict[str, str], prefix: str = "") -> dict[str, Any]:
     """The kit declares only shapes that its records have."""
     result = dict(data)
@@ -22,6 +18,8 @@ def cast(data: dict[str, Any], declared: dict[str, str], prefix: str = "") -> di
         if isinstance(value, dict):
             result[name] = cast(value, declared, f"{prefix}{name}.")
         elif prefix + name in declared:
+            if value is None:
+                raise RecordError
             result[name] = value.astype(declared[prefix + name].partition("[")[0])
             if result[name].dtype.kind in "iu" and result[name].tolist() != value.tolist():
                 raise RecordError
@@ -55,5 +53,4 @@ def offers_of(model: Model, client: Client, write: Write) -> list[Offer]:
         if not offer.dropped:
             client.check_priorities([offer.priority or 0])
             offer.data = cast(offer.data, model.settings["fields"])
-            offer.lacking = any(name not in offer.data for name in model.settings["required_fields"])
     return offers

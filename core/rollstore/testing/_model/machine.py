@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from rollstore.testing._model import actions, mixing
+from rollstore.testing._model import actions, changing, mixing
 from rollstore.testing._model.choices import Focus
 from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._scratch import Scratch
@@ -21,6 +21,7 @@ _SEEDS = strategies.integers(2**70, 2**71)
 def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], float]:
     """How likely each action is now, so that most calls have something to work on."""
     model, scratch, leases = example.model, example.scratch, example.focus.leases
+    changes, marked = example.focus.changes, bool(model.marks)
     direct, shared = not scratch.in_ray, scratch.has_handles
     leased = sum(len(pair.leases) for pair in example.pairs)
     waiting = any(pair.writes for pair in example.pairs)
@@ -38,10 +39,16 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
         actions.lease: 30 * leases,
         actions.sample: 30 * (1 - leases),
         actions.settle: 7 * leased,
+        changing.get: 3 * changes,
+        changing.update: 10 * changes,
+        changing.empty: direct * (not waiting) * scratch.has("chunk_keys") * changes,
+        changing.mark: (2 if marked else 8) * changes,
+        changing.unmark: 1 if marked else 0.2 * changes,
+        changing.rewind: 3 + 3 * changes if marked else changes,
         actions.update_priorities: 3,
         actions.delete: 2,
         actions.requeue_set_aside: 5 if model.aside else 0.3,
-        actions.reconfigure: 2,
+        actions.reconfigure: 2 + 2 * changes,
         actions.scan: 1.5,
         mixing.read_mixed: 0.5 + 3 * (1 - leases),
         actions.shuffle: 0.5,
@@ -50,7 +57,7 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
         actions.reopen: shared * 2.5,
         actions.restart: direct * shared * scratch.durable * 0.7,
         actions.lose_reply: direct * shared * 4,
-        actions.pass_time: direct * (7 if timers else 1),
+        actions.pass_time: direct * (7 if timers or model.is_stuck else 1),
         actions.fall_silent: direct * shared * (3 if leased or waiting or model.writers else 0.3),
     }
 
@@ -83,8 +90,7 @@ class BufferMachine(RuleBasedStateMachine):
         example, rng = self._example, self._random(seed)
         pair, weights = rng.choice(example.pairs), _weights(example)
         (action,) = rng.choices(list(weights), list(weights.values()))
-        if pair.hook:
-            pair.hook.seen.clear()
+        pair.forget_observed()
         action(example, pair, rng)
         # Through one handle only, so that the others fall behind and must catch up.
         example.expect_stats(pair if pair in example.pairs else example.pairs[-1])

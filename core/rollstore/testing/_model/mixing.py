@@ -69,9 +69,8 @@ def _sample(example: Example, mixed: Any, sources: list[_Source], rng: Random) -
 
     before = 0
     for _ in range(3):
-        read = choices.read(rng, example.focus, leasing=False)
-        example.note("mixed.sample", **read._asdict(), timeout=0)
-        real = Outcome(mixed.sample, **read._asdict(), timeout=0)
+        read = example.some_read(rng, leasing=False)
+        real = example.read(mixed, "mixed", read.narrowing.view, "sample", **read.keywords, timeout=0)
         if not both_succeed(real, expected := Outcome(modelled, read, before)):
             return
         expect_batch(real.value, expected.value, all_fields=not isinstance(read.unit, Slices))
@@ -86,8 +85,14 @@ def _sample(example: Example, mixed: Any, sources: list[_Source], rng: Random) -
 
 def _scan(example: Example, mixed: Any, sources: list[_Source], rng: Random) -> None:
     size, skipped = rng.choice([1, 3, 4]), rng.choice([0, 0, 1])
+    narrowing = example.some_narrowing(rng)
+    if Outcome(narrowing.check, example.model).error:
+        return
     left = [
-        [_from_source(reads.row_of(record, each.client), place, each.share) for record in each.model.visible]
+        [
+            _from_source(reads.row_of(record, each.client, narrowing.shown), place, each.share)
+            for record in filter(narrowing.matches, each.model.visible)
+        ]
         for place, each in enumerate(sources)
     ]
     expected: list[list[reads.Row]] = []
@@ -96,19 +101,20 @@ def _scan(example: Example, mixed: Any, sources: list[_Source], rng: Random) -> 
         expected.append([row for rows, n in zip(left, counts, strict=True) for row in rows[:n]])
         left = [rows[n:] for rows, n in zip(left, counts, strict=True)]
     expected = list(filter(None, expected[skipped:]))
-    example.note("mixed.scan", size, offset=skipped * size)
-    batches = list(mixed.scan(size, offset=skipped * size))
+    plan = {"batch_size": size, "offset": skipped * size, **narrowing.keywords}
+    batches = example.read(mixed, "mixed", narrowing.view, "scan", **plan).value
     expect_equal("the sizes of the batches", list(map(len, batches)), list(map(len, expected)))
     for batch, rows in zip(batches, expected, strict=True):
         expect_batch(batch, [[row] for row in rows])
 
 
 def read_mixed(example: Example, pair: Pair, rng: Random) -> None:
-    model, share = Model({}, writes.admit), rng.choice([0.25, 0.5, 0.75])
+    indexed = example.model.settings["indexed"]
+    model, share = Model({"indexed": indexed}, writes.admit), rng.choice([0.25, 0.5, 0.75])
     client = model.open()
-    with open("queue://", seed=rng.randrange(100)) as expert:
+    with open("queue://", indexed=indexed, seed=rng.randrange(100)) as expert:
         for _ in range(4):
-            chosen = choices.write(rng, example.focus, example.flat)._replace(group_size=None, priority=None)
+            chosen = choices.write(rng, example.focus, example.shape)._replace(group_size=None, priority=None)
             expert.write(**chosen._asdict())
             writes.write(model, client, chosen)
         sources = [

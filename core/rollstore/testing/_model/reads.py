@@ -9,7 +9,8 @@ import numpy as np
 from rollstore._base.errors import ConfigError, EndOfStream, RecordError, WaitTimeoutError, WriterLostError
 from rollstore.strategies import Candidates, Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
 from rollstore.testing._expecting import expect
-from rollstore.testing._model.buffer import Client, Holding, Model, Record, by_group
+from rollstore.testing._model.buffer import Client, Holding, Model, Record
+from rollstore.testing._model.narrowing import Narrowing, only
 from rollstore.testing._model.writes import readers_are_behind
 from rollstore.units import Episodes, Groups, NStep, Slices
 
@@ -23,6 +24,12 @@ class Read(NamedTuple):
     strategy: Any
     unit: Any
     min_version: int | None
+    narrowing: Narrowing = Narrowing()
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        plain = {name: value for name, value in self._asdict().items() if name != "narrowing"}
+        return plain | self.narrowing.keywords
 
 
 class Freshest:
@@ -35,9 +42,9 @@ class Freshest:
         return "Freshest()"
 
 
-def row_of(record: Record, client: Client) -> Row:
+def row_of(record: Record, client: Client, fields: list[str] | None = None) -> Row:
     return {
-        "data": record.data,
+        "data": only(record.data, fields),
         "ids": record.id,
         "priorities": record.priority,
         "versions": -1 if record.version is None else record.version,
@@ -57,7 +64,7 @@ def _is_random(read: Read) -> bool:
 
 def _whole_units(model: Model, unit: Any) -> list[Unit]:
     if isinstance(unit, Groups):
-        return [each for each in by_group(model.records) if not each[0].group or each[0].group.complete]
+        return [each for each in model.groups() if not each[0].group or each[0].group.complete]
     if isinstance(unit, Episodes):
         episodes = dict.fromkeys(record.episode for record in model.records)
         return [
@@ -77,17 +84,19 @@ def _window(record: Record, unit: NStep | Slices) -> Unit:
     return window if len(window) == length or may_be_short else []
 
 
-def _window_data(steps: Unit, unit: NStep | Slices) -> dict[str, Any]:
+def _window_data(steps: Unit, unit: NStep | Slices, fields: list[str] | None) -> dict[str, Any]:
     if isinstance(unit, Slices):
         names = ("reward", "next_obs", "terminated", "truncated")
-        return {name: np.stack([step.data[name] for step in steps]) for name in names}
+        return only({name: np.stack([step.data[name] for step in steps]) for name in names}, fields)
     last = steps[-1].data
-    return (
+    data = (
         steps[0].data
         | {name: last[name] for name in ("next_obs", "terminated", "truncated")}
         | {"reward": np.float32(sum(unit.gamma**k * step.data["reward"] for k, step in enumerate(steps)))}
-        | {"discount": np.float32(0 if last["terminated"] else unit.gamma ** len(steps))}
     )
+    return only(data, fields) | {
+        "discount": np.float32(0 if last["terminated"] else unit.gamma ** len(steps))
+    }
 
 
 def _priority(unit: Unit) -> float:
@@ -153,20 +162,29 @@ def _time_out(model: Model, read: Read, needs_n_at_once: bool) -> NoReturn:
     raise ConfigError if hopeless else WaitTimeoutError
 
 
-def _drop_stale(model: Model, subscription: str, min_version: int | None) -> None:
-    stale_before = model.totals["stale"]
-    for members in by_group(model.records):
+def _drop_stale(model: Model, subscription: str, read: Read) -> None:
+    skipped = []
+    for members in model.groups():
         ready = [record for record in members if record.status[subscription] == "ready"]
-        if not all(_is_fresh(record, min_version) for record in ready):
+        if any(
+            not _is_fresh(record, read.min_version) and read.narrowing.matches(record) for record in ready
+        ):
             model.totals["stale"] += len(ready)
             for record in ready:
-                record.status[subscription] = "done"
+                model.finish(record, subscription)
             if members[0].group:
                 members[0].group.stale_for.add(subscription)
-    if model.totals["stale"] > stale_before:
-        model.clear_consumed()
+            skipped += ready
+    if skipped:
+        model.settle(skipped)
         model.admit()
-        _drop_stale(model, subscription, min_version)
+        _drop_stale(model, subscription, read)
+
+
+def _replayed_first(units: list[Unit], again: list[Record]) -> list[Unit]:
+    return sorted(
+        units, key=lambda unit: min((again.index(each) for each in unit if each in again), default=len(again))
+    )
 
 
 def lease(
@@ -177,28 +195,36 @@ def lease(
     client.prioritized |= isinstance(read.strategy, Prioritized)
     if subscription not in model.settings["subscriptions"]:
         raise ConfigError
-    _drop_stale(model, subscription, read.min_version)
+    read.narrowing.check(model)
+    _drop_stale(model, subscription, read)
     harmless = {"ready"} if isinstance(read.unit, Episodes) else {"ready", "done"}
     units = [
         ready
         for unit in _whole_units(model, read.unit)
-        if {record.status[subscription] for record in unit} <= harmless
+        if {model.status(record, subscription) for record in unit} <= harmless
         if (ready := [record for record in unit if record.status[subscription] == "ready"])
+        if read.narrowing.matches(*ready)
     ]
-    if len(units) < (1 if partial or model.stream != "open" else read.n):
-        statuses = {record.status[subscription] for record in model.records}
+    if isinstance(read.strategy, Fifo):
+        units = _replayed_first(units, model.replays.get(subscription, []))
+    statuses = {model.status(record, subscription) for record in model.records}
+    more_may_come = model.stream == "open" or "waiting" in statuses
+    if len(units) < (read.n if more_may_come and not partial else 1):
         holds_one = any(each.client is client and each.subscription == subscription for each in model.leases)
-        if "delayed" not in statuses and (holds_one or "leased" not in statuses):
+        if not statuses & {"delayed", "waiting"} and (holds_one or "leased" not in statuses):
             _raise_if_over(model)
         return (None, []) if partial else _time_out(model, read, needs_n_at_once=True)
     picks = _pick(units, [1] * len(units), read, client, drawn)
     holding = Holding(subscription, [record for unit, _ in picks for record in unit], client)
     model.leases.append(holding)
+    model.give_turns(holding)
     model.totals["leased"] += len(holding.records)
     for record in holding.records:
         record.status[subscription] = "leased"
         record.uses += 1
-    return holding, [[row_of(record, client) | odds for record in unit] for unit, odds in picks]
+    return holding, [
+        [row_of(record, client, read.narrowing.shown) | odds for record in unit] for unit, odds in picks
+    ]
 
 
 def _may_sample(model: Model) -> bool:
@@ -212,6 +238,8 @@ def _may_sample(model: Model) -> bool:
 
 def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) -> list[list[Row]]:
     client.prioritized |= isinstance(read.strategy, Prioritized)
+    read.narrowing.check(model)
+    fields = read.narrowing.shown
     most_uses = model.settings["max_uses"] or math.inf
     overlapping = isinstance(read.unit, NStep | Slices)
 
@@ -221,7 +249,7 @@ def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) ->
     units = [
         unit
         for unit in _whole_units(model, read.unit)
-        if shown(unit) and all(record.uses < most_uses for record in unit)
+        if shown(unit) and read.narrowing.matches(*unit) and all(record.uses < most_uses for record in unit)
         if all(each in model.visible and _is_fresh(each, read.min_version) for each in shown(unit))
     ]
     allowed = [most_uses - max(record.uses for record in unit) for unit in units]
@@ -236,9 +264,9 @@ def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) ->
     _count_sample(model, client, [record for unit, _ in picks for record in unit], read.n)
     rows = [
         [
-            row_of(record, client)
+            row_of(record, client, fields)
             | odds
-            | ({"data": _window_data(shown(unit), read.unit)} if overlapping else {})
+            | ({"data": _window_data(shown(unit), read.unit, fields)} if overlapping else {})
             for record in unit
         ]
         for unit, odds in picks
@@ -259,12 +287,20 @@ def _count_sample(model: Model, client: Client, records: list[Record], units: in
 
 
 def scan(
-    model: Model, batch_size: int, epochs: int, offset: int, shard: tuple[int, int], drop_last: bool
+    model: Model,
+    narrowing: Narrowing,
+    batch_size: int,
+    epochs: int,
+    offset: int,
+    shard: tuple[int, int],
+    drop_last: bool,
 ) -> list[list[Record]]:
     rank, world = shard
-    own = model.visible[rank::world]
+    narrowing.check(model)
+    records = list(filter(narrowing.matches, model.visible))
+    own = records[rank::world]
     if drop_last:  # every rank then has as many whole batches
-        own = own[: len(model.visible) // world // batch_size * batch_size]
+        own = own[: len(records) // world // batch_size * batch_size]
     batches = []
     for epoch in range(epochs):
         left = own[max(offset - epoch * len(own), 0) :]

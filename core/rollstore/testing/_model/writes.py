@@ -24,8 +24,9 @@ from rollstore.testing._model.buffer import (
     Waiting,
     Write,
     by_group,
+    size_of,
 )
-from rollstore.testing._model.intake import offers_of, size_of
+from rollstore.testing._model.intake import offers_of
 
 
 class Load(NamedTuple):
@@ -41,13 +42,22 @@ def _fits(model: Model, kept: list[Record], load: Load) -> bool:
 
 
 def _victims(model: Model) -> list[list[Record]]:
-    """Groups in the order in which they make room: the consumed first, and never one that is leased."""
-    groups = [[each for each in members if each.visible] for members in by_group(model.records)]
+    """Groups in the order in which they make room: the consumed first, and never one that is leased, or
+    that a rewind has promised to deliver again.
+    """
+    groups = [[each for each in members if each.visible] for members in model.groups()]
+    promised = [
+        r
+        for name, again in model.replays.items()
+        for r in model.stored(again)
+        if r.status[name] != "set_aside"
+    ]
     consumed = [members for members in groups if all(each.consumed for each in members)]
     unread = [
         members
         for members in groups
-        if members not in consumed and not any(each.anywhere("leased") for each in members)
+        if members not in consumed
+        and not any(each.anywhere("leased") or each in promised for each in members)
     ]
     if model.settings["evict"] == "lowest_priority":
         unread.sort(key=lambda members: max(each.priority for each in members if each.unread))
@@ -63,11 +73,11 @@ def _make_room(model: Model, load: Load) -> bool:
         leaving.append(victims.pop(0))
         kept = [record for record in kept if record not in leaving[-1]]
     for members in leaving:
-        model.remove(members)
         if unread := [record for record in members if record.unread]:
             model.evict(unread)
             if unread[0].group:
                 unread[0].group.evicted = True
+        model.remove(members)
     return True
 
 
@@ -101,6 +111,9 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
         return model.keys[write.key]
     if model.stream == "ended":
         raise EndedError
+    if not model.noted <= (waiting.noted or set()):
+        waiting.noted = None  # it leaves the line, and starts again when its caller wakes
+        return None
     load = Load(len(offers), sum(size_of(offer.data) for offer in offers), _new_groups(model, offers))
     largest_group = max(offer.group_size or 0 for offer in offers)
     if not _fits(model, [], load._replace(capacity=max(len(offers), largest_group))):
@@ -129,7 +142,7 @@ def admit(model: Model) -> None:
                 waiting.outcome = _try(model, waiting, is_first)
             except RollstoreError as error:
                 waiting.outcome = error
-            if waiting.outcome is not None:
+            if waiting.outcome is not None or waiting.noted is None:
                 model.waiting.remove(waiting)
 
 
@@ -140,6 +153,12 @@ def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
         if not waiting.to_store:
             _store(model, waiting, 0)
             return []
+        if waiting.noted is None or not model.noted <= waiting.noted:
+            waiting.noted = model.noted
+            for offer in waiting.offers:
+                offer.lacking = any(name not in offer.data for name in model.settings["required_fields"])
+        for offer in waiting.offers:
+            offer.discarded = False
         model.hear_from(waiting.client)
         waiting.outcome = _try(model, waiting, first_in_line=not model.waiting)
         if waiting.outcome is None:
@@ -173,7 +192,7 @@ def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Reco
     for offer in waiting.offers:
         priority = default_priority if offer.priority is None else offer.priority
         status = dict.fromkeys(model.settings["subscriptions"], "ready")
-        record = Record(-1, offer.data, size_of(offer.data), priority, offer.version, status)
+        record = Record(-1, offer.data, priority, offer.version, status)
         _add_step(waiting.client, offer.episode, record)
         if offer.dropped:  # to its episode, it is like a step that has left
             continue
@@ -184,7 +203,7 @@ def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Reco
             model.join_group(record, offer.group, offer.group_size)
         elif offer.group is not None:
             record.group = whole[offer.group]
-        if offer.lacking:
+        if offer.lacking or offer.discarded:
             model.set_aside(record)
         records.append(record)
     model.records += records
@@ -199,16 +218,25 @@ def _share_fate(model: Model, records: list[Record]) -> None:
         if model.settings["required_fields"] and any(r.anywhere("set_aside") for r in model.members(group)):
             for record in model.members(group):
                 model.set_aside(record)
+        for name in model.settings["wait_for"]:
+            if any(record.status[name] == "set_aside" for record in model.members(group)):
+                for record in model.members(group):
+                    if record.status[name] == "ready":
+                        model.set_aside(record, [name])
+                        model.settle([record])
         for record in model.members(group):
             for name in group.stale_for:
                 if record.status.get(name) == "ready":
-                    record.status[name] = "done"
+                    model.finish(record, name)
                     model.totals["stale"] += 1
-    model.clear_consumed()
+                    model.settle([record])
 
 
-def must_deadlock(settings: dict[str, Any]) -> bool:
+def are_refused(settings: dict[str, Any]) -> bool:
+    """They name a subscription that is not there, or would deadlock."""
     settings = DEFAULTS | settings
+    if settings["wait_for"].keys() - settings["subscriptions"]:
+        return True
     ratio, uses = settings["samples_per_insert"], settings["max_uses"]
     if (settings["min_size"] or 0) > (settings["capacity"] or math.inf):
         return True
@@ -219,16 +247,19 @@ def must_deadlock(settings: dict[str, Any]) -> bool:
 def reconfigure(model: Model, changes: dict[str, Any]) -> None:
     old = model.settings
     new = old | {name: DEFAULTS[name] if value is None else value for name, value in changes.items()}
-    if must_deadlock(new):
+    if are_refused(new):
         raise ConfigError
     model.settings, names = new, new["subscriptions"]
     model.leases = [lease for lease in model.leases if lease.subscription in names]
     model.delays = [delay for delay in model.delays if delay.subscription in names]
-    for record in model.records:
-        first = "ready" if record.visible else "set_aside"
+    model.replays = {name: again for name, again in model.replays.items() if name in names}
+    for record in model.records + model.kept:
+        first = "done" if record in model.kept else "ready" if record.visible else "set_aside"
+        record.done_at = {name: moment for name, moment in record.done_at.items() if name in names}
         record.status = {name: record.status.get(name, first) for name in names}
         record.failures = Counter({name: record.failures[name] for name in names})
-    model.clear_consumed()
+    model.forget_unmarked()
+    model.settle(model.records)
     if new["samples_per_insert"] != old["samples_per_insert"]:
         model.ratio_inserts, model.ratio_samples = min(len(model.visible), new["min_size"] or 0), 0
     _make_room(model, Load(0, 0, 0))

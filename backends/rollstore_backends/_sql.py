@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import sqlalchemy as sa
 from sqlalchemy.schema import CreateTable
@@ -92,7 +92,7 @@ class SqlBackend(GuardedBackend):
     """A subclass says how to connect, and how to make a transaction the only one that appends."""
 
     durable = True
-    shows = "nothing"
+    shows: Literal["records", "scalars", "nothing"] = "nothing"
 
     _dialect: ClassVar[sa.Dialect]
     _tables: ClassVar[Sequence[sa.Table]]

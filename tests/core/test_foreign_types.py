@@ -328,6 +328,14 @@ def test_a_tensordict_is_an_update(open_buffer, rollout):
 
 
 @needs_torch
+def test_an_update_may_have_more_rows_than_fields(open_buffer, rollout):
+    buffer = open_buffer()
+    rows = rollout.select("next")[[0, 1, 0, 1, 0]]
+    assert buffer.update(buffer.write([{"n": 0}] * 5), rows) == 5
+    assert [record["next"]["reward"] for record in plain(stored(buffer))] == [0.5, 1.5, 0.5, 1.5, 0.5]
+
+
+@needs_torch
 def test_a_tensordict_inside_a_record_stays_whole(open_buffer, rollout):
     buffer = open_buffer()
     buffer.write({"steps": rollout})

@@ -106,12 +106,17 @@ class Storer:
             lanes = metadata["episode"]
             metadata["episode"] = [None if lane == NO_LANE else attempt + lane for lane in lanes]
         try:
-            data = Batch(columns) if columns and is_dense(columns) else block.records()
+            whole = is_dense(columns) or (block.from_text and all(map(_holds_numbers, columns.values())))
+            data = Batch(columns) if columns and whole else block.records()
             return self._buffer.write(data, **metadata, key=f"import {attempt} {number}", timeout=timeout)
         except RecordError as error:
             match = re.fullmatch(r"(?:record (\d+)[,:] )?(.*?)(?:\. Nothing was \w+\.)?", str(error), re.S)
             assert match is not None
             raise block.error(min(int(match[1] or 0), block.length - 1), match[2]) from None
+
+
+def _holds_numbers(column: Any) -> bool:
+    return isinstance(column, list) and set(map(type, column)) <= {int, float, bool}
 
 
 def _with_groups_whole(blocks: Iterator[Block]) -> Iterator[Block]:

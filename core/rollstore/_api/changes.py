@@ -1,6 +1,5 @@
 """Checks the arguments of `update`, `mark` and `rewind`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from rollstore._api.reads import subscription_name
@@ -11,7 +10,7 @@ from rollstore._batches.intake import record_ids
 from rollstore._engine import commands
 from rollstore._engine.interface import Change
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, bad_field, columns_of_mapping
+from rollstore._records.columns import OBJECT, bad_field, columns_of_mapping, holds_columns
 from rollstore._records.flags import END_FLAGS
 from rollstore._records.values import Limits
 
@@ -19,7 +18,7 @@ from rollstore._records.values import Limits
 def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
     """None if there are no ids. What depends on the stored records and settings is checked by the engine."""
     checked = record_ids(ids)
-    if not isinstance(columns, Batch | Mapping):
+    if not isinstance(columns, Batch) and not holds_columns(columns):
         raise RecordError(
             f"update takes columns by name, or a Batch, got {type(columns).__name__}. Nothing was changed."
         )
@@ -32,7 +31,7 @@ def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
     if not len(checked):
         return None
     values = ColumnSet(found, len(checked))
-    if not found or (isinstance(columns, Mapping) and len(values.top_level_names()) < len(columns)):
+    if not found or len(values.top_level_names()) < len(list(columns.keys())):
         raise RecordError(
             "update needs at least one field, and a value for each id in every field. Nothing was changed."
         )

@@ -496,8 +496,9 @@ class Model:
         if seconds >= (self.settings["group_timeout"] or float("inf")):
             self.give_up_on(old_groups)
             self.admit()
-        if seconds >= lease_seconds and was_stuck and self.is_stuck:
-            self._stop_waiting(list(filter(self._is_abandoned, self.records)))
+        too_long = was_stuck and seconds >= lease_seconds
+        while too_long and self.is_stuck and (abandoned := list(filter(self._is_abandoned, self.records))):
+            self._stop_waiting(abandoned)
             self.admit()
 
     def restore(self, saved_by: Client) -> Client:

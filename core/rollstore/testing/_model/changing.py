@@ -40,7 +40,7 @@ def show_progress(example: Example, pair: Pair) -> None:
     """After lease_seconds with no update, records may be given up at any moment, as each handle's clock has
     it. An update starts all those clocks again.
     """
-    if example.model.is_stuck:
+    if example.model.records and example.model.settings["wait_for"]:
         record = example.model.records[0]
         example.call(pair, "update", [record.id], {"reward": [record.data["reward"]]})
 

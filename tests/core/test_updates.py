@@ -399,3 +399,20 @@ def test_export_query_and_report_see_updates(tmp_path):
         "4321" in text for text in (*shown, run("query", path, "SELECT reward FROM records", "--json").output)
     )
     assert "4321" not in path.read_text()
+
+
+def test_a_stream_that_ends_again_gives_waiting_records_their_full_time(storage):
+    clock = Clock()
+    with clock.open(storage, wait_for={"default": ["reward"]}) as queue:
+        with queue.writer() as writer:
+            writer.write(numbered(0))
+        clock.now = 29
+        with queue.writer() as writer:
+            writer.write(numbered(1))
+        clock.now = 31
+        with pytest.raises(rollstore.WaitTimeoutError):
+            queue.take(1, timeout=0)
+        clock.now = 60
+        with pytest.raises(rollstore.EndOfStream):
+            queue.take(1, timeout=0)
+        assert numbers(queue.set_aside()) == [0, 1]

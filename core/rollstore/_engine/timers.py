@@ -58,7 +58,9 @@ class Timers:
 
     def start(self, state: State, kind: str, subject: int) -> None:
         seconds = self._seconds(state, kind, subject)
-        if seconds is not None:
+        if seconds is None:
+            self._started.pop((kind, subject), None)  # should its cause return, it starts afresh
+        else:
             started = self._started.setdefault((kind, subject), self._now(kind))
             self.next_check = min(self.next_check, self.clock() + started + seconds - self._now(kind))
 

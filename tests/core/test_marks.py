@@ -140,3 +140,15 @@ def test_a_trainer_that_is_killed_past_its_checkpoint_gets_the_same_records_at_o
     rest = resumed.take(99, partial=True, timeout=0)
     assert (rest.versions <= 3).all() and (resumed.set_aside().versions > 3).all()
     assert len(resumed.set_aside()) == 4 * 8
+
+
+def test_an_episode_keeps_its_turn_while_its_first_step_is_set_aside(storage, opened):
+    queue = opened(rollstore.open(storage))
+    steps = [{"terminated": False}, {"terminated": True}]
+    queue.write(steps, episode="a", version=[2, 1])
+    queue.write(steps, episode="b", version=1)
+    queue.mark("start")
+    queue.take(2, unit=Episodes())
+    queue.rewind("start", max_version=1)
+    queue.requeue([0])
+    assert queue.take(2, unit=Episodes()).ids.tolist() == [0, 1, 2, 3]

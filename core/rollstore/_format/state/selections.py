@@ -226,6 +226,10 @@ class EpisodeSelection(_SetSelection):
     def _vetoes(self, rows: np.ndarray) -> np.ndarray:
         return ~self.filter.wanted(rows)
 
+    def anchors_of(self, rows: np.ndarray) -> np.ndarray:
+        episodes = dict.fromkeys(self.records.episodes.id_of[rows].tolist())
+        return self.records.table.find_living(np.array(list(episodes), np.int64))
+
     def affected(self, rows: np.ndarray, change: int) -> np.ndarray:
         return np.union1d(rows, self.records.episodes.leaders(rows))
 

@@ -38,7 +38,19 @@ def leave_sparse_chunks(buffer):
     buffer.delete(ids[ids % 200 != 0])
 
 
-UPGRADES = [write_across_a_gap, leave_sparse_chunks]
+def update(buffer):
+    buffer.update([0], {"reward": [1.0]})
+
+
+def mark(buffer):
+    buffer.mark("start")
+
+
+def index(buffer):
+    buffer.reconfigure(indexed=["n"])
+
+
+UPGRADES = [write_across_a_gap, leave_sparse_chunks, update, mark, index]
 
 
 @each_backend

@@ -53,7 +53,8 @@ def is_jsonl_buffer(url: str) -> bool:
     with contextlib.suppress(Exception):  # reading the file itself will report it
         if url.lower().endswith((".jsonl", ".json")) and "*" not in url and not url.startswith("http"):
             system, path = fsspec.core.url_to_fs(url)
-            return bool(system.exists(f"{path}.rollstore"))
+            parent, slash, name = path.rpartition("/")
+            return any(system.exists(f"{parent}{slash}{dot}{name}.rollstore") for dot in ("", "."))
     return False
 
 

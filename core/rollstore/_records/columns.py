@@ -264,7 +264,7 @@ def _columns_of_sequence(value: Any, path: Path, limits: Limits) -> Columns:
     items = value if array is None else array
     if not len(items):
         return {path: objects((), 0)}
-    if type(items[0]) in _PYTHON_DTYPES and (numbers := column_of(items)).kind == PYTHON:
+    if type(items[0]) in _PYTHON_DTYPES and (numbers := column_of(list(items))).kind == PYTHON:
         return {path: numbers}
     found = columns_of_records([{path[-1]: item} for item in items], limits)
     return {path[:-1] + rest: column for rest, column in found.items()}

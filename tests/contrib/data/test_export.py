@@ -123,9 +123,10 @@ def test_the_final_name_appears_only_when_the_file_is_whole(imported, tmp_path):
     assert (seen, os.listdir(tmp_path)) == ([], ["o.jsonl"])
 
 
-def test_an_export_never_replaces_a_buffer_or_makes_one(tmp_path):
+@pytest.mark.parametrize("hidden", [False, True])
+def test_an_export_never_replaces_a_buffer_or_makes_one(tmp_path, hidden):
     with (
-        rollstore.open(tmp_path / "b.jsonl") as buffer,
+        rollstore.open(tmp_path / "b.jsonl", options={"hidden_folder": hidden}) as buffer,
         pytest.raises(rollstore.ConfigError, match="is a buffer"),
     ):
         export_data(buffer, tmp_path / "b.jsonl", overwrite=True)

@@ -152,3 +152,36 @@ def test_an_episode_keeps_its_turn_while_its_first_step_is_set_aside(storage, op
     queue.rewind("start", max_version=1)
     queue.requeue([0])
     assert queue.take(2, unit=Episodes()).ids.tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("rewind_first", [False, True])
+def test_a_rewind_never_gives_half_of_a_group_that_went_stale_before_the_mark(open_buffer, rewind_first):
+    queue = open_buffer()
+    queue.mark("older")
+    queue.write(numbered(0, 1), group="g", group_size=4, version=1)
+    queue.take(1, unit=Groups(), min_version=5, partial=True, timeout=0)
+    queue.mark("m")
+    if rewind_first:
+        queue.rewind("m")
+    queue.write(numbered(2, 3), group="g", group_size=4, version=6)
+    queue.write(numbered(4, 5), group="h", version=6)
+    for _ in range(2):
+        assert numbers(queue.take(1, unit=Groups(), min_version=5, timeout=0)) == [4, 5]
+        queue.rewind("m")
+    queue.rewind("older")
+    assert numbers(queue.take(1, unit=Groups(), timeout=0)) == [0, 1, 2, 3]
+
+
+def test_discarded_work_can_be_redone_under_its_key(open_buffer):
+    queue = open_buffer(capacity=2)
+    queue.mark("m")
+    queue.write(numbered(0), version=40, key="kept")
+    queue.write(numbered(1), version=42, key="stored")
+    blocked = in_thread(queue.write, numbered(2), version=42, key="waiting")
+    until_waiting(queue)
+    queue.rewind("m", max_version=40)
+    blocked.result(60)
+    queue.reconfigure(capacity=9)
+    for number, key in enumerate(["kept", "stored", "waiting"], 3):
+        queue.write(numbered(number), version=40, key=key)
+    assert numbers(queue.take(9, partial=True, timeout=0)) == [0, 4, 5]

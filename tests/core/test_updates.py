@@ -389,6 +389,75 @@ def test_verify_and_salvage_see_updates_and_heavy_fields(tmp_path, opened, damag
     assert numbers(saved.sample(1, where={"reward": 5})) == [0]
 
 
+def salvaged(tmp_path, table, column, holding):
+    """Damages the last row of the table that holds these bytes."""
+    import json
+    import sqlite3
+
+    with sqlite3.connect(tmp_path / "a.db") as database:
+        rows = database.execute(f"SELECT {column} FROM {table}").fetchall()
+        found = [data for (data,) in rows if holding in data][-1]
+        database.execute(f"UPDATE {table} SET {column} = x'00' WHERE {column} = ?", [found])
+    database.close()
+    report = json.loads(run("verify", tmp_path / "a.db", "--salvage", tmp_path / "b.db", "--json").output)
+    return rollstore.open(tmp_path / "b.db"), report["salvage"]["without_a_field"]
+
+
+@pytest.mark.parametrize("place", [("rollstore_chunks", "data"), ("rollstore_log", "header")])
+def test_salvage_sets_aside_what_lost_only_a_field(tmp_path, opened, place):
+    with rollstore.open(tmp_path / "a.db", indexed=["n"]) as buffer:
+        buffer.write([{"n": n, "score": 0} for n in range(3)])
+        buffer.update([0, 1], {"score": [1, 1]})
+        buffer.update([0, 1], {"score": [2, 2]})
+        buffer.write({"n": 3})
+    saved, incomplete = salvaged(tmp_path, *place, b"score")
+    assert (opened(saved).set_aside().records(), incomplete) == (numbered(0, 1), 2)
+    assert everything(saved) == [{"n": 2, "score": 0}, {"n": 3}]
+    saved.requeue([0, 1])
+    assert saved.stats()["bytes"] == 40 and numbers(saved.take(2, where={"n": [1, 3]})) == [1, 3]
+
+
+def test_salvage_keeps_records_whose_heavy_field_is_damaged(tmp_path, opened):
+    with rollstore.open(tmp_path / "a.db") as buffer:
+        buffer.write(frames(4).select([0, 1]))
+        buffer.write(frames(4).select([2, 3]))
+        buffer.lease(3)
+        saved, incomplete = salvaged(tmp_path, "rollstore_chunks", "data", bytes([4] * 99))
+    aside = opened(saved).set_aside()
+    assert (numbers(aside), aside.keys()) == ([2, 3], ["obs", "n"])
+    assert (incomplete, [record["obs"].max() for record in everything(saved)]) == (2, [0, 1])
+
+
+def test_salvage_does_not_apply_the_update_of_a_lost_lease(tmp_path, opened):
+    with rollstore.open(tmp_path / "a.db") as buffer:
+        buffer.write({"score": 0})
+        buffer.mark("damage")
+        lease = buffer.lease(1)
+        buffer.rewind()
+        with pytest.raises(rollstore.LeaseLostError):
+            lease.ack(update={"score": [7]})
+    saved, incomplete = salvaged(tmp_path, "rollstore_log", "header", b"damage")
+    assert (everything(opened(saved)), incomplete) == ([{"score": 0}], 0)
+
+
+def test_a_scan_leaves_out_what_has_stopped_matching(open_buffer):
+    buffer = open_buffer(indexed=["solved"])
+    buffer.write([{"n": n, "solved": False} for n in range(3)])
+    passes = buffer.scan(3, where={"solved": False}, epochs=2, fields=np.array("n"))
+    assert numbers(next(passes)) == [0, 1, 2]
+    buffer.update([1], {"solved": [True]})
+    assert numbers(next(passes)) == [0, 2]
+
+
+def test_an_update_cannot_make_an_indexed_name_ambiguous(open_buffer):
+    buffer = open_buffer(indexed=["s.r"])
+    buffer.update(buffer.write({"n": 0}), {"s.r": [1]})
+    with pytest.raises(rollstore.RecordError, match="ambiguous"):
+        buffer.update([0], {"s": {"r": [5]}})
+    with pytest.raises(rollstore.ConfigError, match="indexed cannot be"):
+        buffer.reconfigure(indexed=["\ud800"])
+
+
 def test_export_query_and_report_see_updates(tmp_path):
     with rollstore.open(path := tmp_path / "a.jsonl") as buffer:
         buffer.update(buffer.write([{"reward": 1.0}]), {"reward": [4321.0]})

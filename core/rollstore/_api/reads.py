@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from rollstore import units
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
@@ -83,6 +85,7 @@ def make_read(
 def field_names(given: Any) -> Fields:
     if given is None:
         return None
+    given = given.tolist() if isinstance(given, np.ndarray) else given
     names = (given,) if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
     if not all(isinstance(name, str) for name in names):
         raise ConfigError(f"fields takes a list of names, got {given!r}")

@@ -61,10 +61,12 @@ class ScanPlan:
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
             while len(left) and budget >= (size if self._drop_last else 1):
-                parts = [engine().execute(Fetch(left[:size], self._shuffle, self._fields))]
+                parts = [engine().execute(Fetch(left[:size], self._shuffle, self._fields, self._where))]
                 left = left[size:]
                 while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
-                    parts.append(engine().execute(Fetch(left[:lacking], self._shuffle, self._fields)))
+                    parts.append(
+                        engine().execute(Fetch(left[:lacking], self._shuffle, self._fields, self._where))
+                    )
                     left = left[lacking:]
                 batch = parts[0] if len(parts) == 1 else ColumnSet.join(parts)
                 budget -= size

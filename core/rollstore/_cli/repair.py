@@ -104,9 +104,9 @@ def _described(findings: Findings) -> dict[str, Any]:
 def _salvage(inspector: Inspector, findings: Findings, dest: StorageConfig) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
         snapshot = os.path.join(folder, "salvaged")
-        records, bare = salvage(inspector, findings.history, snapshot)
+        saved = salvage(inspector, findings.history, snapshot)
         restore(snapshot, dest).close()
-    return {"path": redact(dest.path), "name": dest.name, "records": records, "without_metadata": bare}
+    return {"path": redact(dest.path), "name": dest.name} | saved._asdict()
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
@@ -122,9 +122,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield "Salvaged {records:,} records into {name!r} at {path}.".format(**saved)
         if saved["without_metadata"]:
             yield f"{saved['without_metadata']:,} of them lost their priority, version, group and episode."
+        if saved["without_a_field"]:
+            yield f"{saved['without_a_field']:,} of them lost a field. Those that were unread are set aside."
         if report["unknown_after"] is not None:
             yield (
                 f"Of what happened after log entry {report['unknown_after']}, only the writes are known. "
                 "Records that were acknowledged, deleted or evicted since then may be back, ids may differ, "
-                "and later changes to priorities and settings are lost."
+                "later changes to priorities, settings and marks are lost, and updated fields may have "
+                "older values."
             )

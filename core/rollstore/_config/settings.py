@@ -36,6 +36,10 @@ def checked(changes: Mapping[str, Any]) -> dict[str, Any]:
         if name not in STORED:
             raise ConfigError(unknown("stored setting", name, STORED))
         result[name] = None if value is None else convert(name, value, STORED[name])
+        try:
+            msgspec.msgpack.encode(result[name])
+        except (UnicodeEncodeError, OverflowError) as error:
+            raise ConfigError(f"{name} cannot be {value!r}: {error}") from None
     for name in ("subscriptions", "required_fields", "indexed"):
         if result.get(name):
             result[name] = tuple(sorted(set(result[name])))

@@ -142,10 +142,17 @@ class Fetch(_AboutRecords[ColumnSet]):
 
     cache: bool
     fields: Fields = None
+    where: Where = EVERYTHING
 
     def run(self, engine: LocalEngine) -> ColumnSet:
         engine.replica.sync()
-        return engine.reading.look(lambda records: records.find_present(self.ids), self.cache, self.fields)
+        if self.where:
+            engine.reading.prepare_notes(self.where)
+        return engine.reading.look(self._rows, self.cache, self.fields)
+
+    def _rows(self, records: Records) -> np.ndarray:
+        rows = records.find_present(self.ids)
+        return rows[matcher(records, self.where)(rows)] if self.where else rows
 
     def merged(self, results: list[ColumnSet]) -> ColumnSet:
         joined = ColumnSet.join(results)

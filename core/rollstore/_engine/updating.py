@@ -95,6 +95,14 @@ def _old_sizes(
             raise RecordError(
                 f"update replaces whole fields: give all of {outer!r}, not {name!r}. Nothing was changed."
             )
+    own_names = {*old.top_level_names(), *(name for name, mask in layered.items() if mask.any())}
+    for name in sorted(
+        own_names.intersection(names_within(replica.state.settings.noted_fields, set(names))) - set(names)
+    ):
+        raise RecordError(
+            f"{name!r} is a field of its own, so a mapping {name.partition('.')[0]!r} would make that name "
+            "ambiguous. Nothing was changed."
+        )
     columns = [c for path, c in old.columns.items() if path[0] not in names] + list(values.columns.values())
     if len(columns) + len(apart) > limits.fields:
         counts = sum(

@@ -8,6 +8,7 @@ stays behind.
 import itertools
 import time
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -20,9 +21,9 @@ from rollstore._engine.session import Session
 from rollstore._engine.timers import Timers
 from rollstore._format.chunk_bytes import FieldValues
 from rollstore._format.entries import Entry, Write, chunk_key, chunk_keys
-from rollstore._format.entries_2 import FieldChunks, Repack, Update
+from rollstore._format.entries_2 import FieldChunks, Repack, Rewind, Update
 from rollstore._format.headers import Header
-from rollstore._format.rules import handles, updates, upkeep, writes
+from rollstore._format.rules import handles, marks, updates, upkeep, writes
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
@@ -33,25 +34,58 @@ from rollstore._records.column_set import ColumnSet
 from rollstore._records.sizes import measure, total_bytes
 from rollstore._repair.verification import History, Inspector, damaged_chunks
 from rollstore._storage.chunk import Chunk, content_of
-from rollstore._tables.table import GONE
+from rollstore._tables.table import GONE, NO_ROWS
+
+LostFields = dict[str, list[int]]
+"""By field, the ids of the records whose value of it is gone."""
 
 
-def salvage(inspector: Inspector, history: History, path: str) -> tuple[int, int]:
-    """Returns how many records the snapshot holds, and how many of them have lost their metadata."""
-    state, bare = history.state, range(0)
+class Salvaged(NamedTuple):
+    records: int
+    without_metadata: int
+    without_a_field: int
+
+
+def salvage(inspector: Inspector, history: History, path: str) -> Salvaged:
+    """A record that has lost only a heavy or updated field is saved without it, and set aside."""
+    state, bare, lost = history.state, range(0), LostFields()
     if not state.revision:  # not even the settings are known
         state.revision = 1
         state.records.configure(state.settings)
     if not history.whole:
-        bare = _add_later_writes(inspector, history)
-    for _, _, ids in list(damaged_chunks(inspector, state)):
-        state.records.remove(state.records.table.find_living(ids))
-    session = Session(_Frozen(inspector, state), heartbeats=False)
+        bare = _add_later_writes(inspector, history, lost)
+    table = state.records.table
+    for damaged in list(damaged_chunks(inspector, state)):
+        if damaged.field is None:
+            state.records.remove(table.find_living(damaged.ids))
+        else:
+            lost.setdefault(damaged.field, []).extend(damaged.ids.tolist())
+    lost_rows = {field: table.find_living(np.array(ids, np.int64)) for field, ids in lost.items()}
+    incomplete = _set_aside_without(state, lost_rows)
+    session = Session(_Frozen(inspector, state, lost_rows), heartbeats=False)
     snapshots.save(session, Reading(session, None), path)
-    return state.records.table.count, len(state.records.table.find_living(np.array(bare, np.int64)))
+    return Salvaged(table.count, len(table.find_living(np.array(bare, np.int64))), incomplete)
 
 
-def _add_later_writes(inspector: Inspector, history: History) -> range:
+def _set_aside_without(state: State, lost: dict[str, np.ndarray]) -> int:
+    records = state.records
+    if not len(incomplete := np.unique(np.concatenate([NO_ROWS, *lost.values()]))):
+        return 0
+    for field, rows in lost.items():
+        layer = state.chunks.layer(field)
+        records.resize(rows, -layer.size[rows])
+        state.chunks.release_parts(layer.part[rows])
+        layer.part[rows], layer.size[rows] = NO_PART, 0
+    records.configure(msgspec.structs.replace(state.settings, wait_for={}, indexed=()))
+    state.undescribed, state.format = records.configure(state.settings), 2
+    for name in records.subscriptions:  # ends the leases, whose records could not be set aside
+        marks.rewind(state, EntryId(0, 0), Rewind(name, None, None))
+    records.set_aside(incomplete)
+    state.settle(incomplete)
+    return len(incomplete)
+
+
+def _add_later_writes(inspector: Inspector, history: History, lost: LostFields) -> range:
     """Returns the ids of the records that were found without a log entry."""
     state, settings = history.state, history.state.settings
     later = {
@@ -64,7 +98,7 @@ def _add_later_writes(inspector: Inspector, history: History) -> range:
     state.records.configure(state.settings)
     for header in history.later:
         if not _was_applied(state, header):
-            _follow_values(state, EntryId(header.handle, header.sequence), header.entry)
+            _follow_values(inspector, state, EntryId(header.handle, header.sequence), header.entry)
     parked, state.parked = state.parked, {}
     known = {*state.chunks.bytes_by_key(), *state.chunks.freed}
     known.update(
@@ -76,7 +110,7 @@ def _add_later_writes(inspector: Inspector, history: History) -> range:
         _store(state, entry_id, entry)
     first_bare = state.next_id
     for entry_id, found in itertools.groupby(inspector.other_chunks(known), key=lambda each: each[0]):
-        _add_bare(state, entry_id, found)
+        _add_bare(state, entry_id, found, lost)
     bare = range(first_bare, state.next_id)
     for entry_id, entry in later.items():
         _store(state, entry_id, entry)
@@ -86,10 +120,12 @@ def _add_later_writes(inspector: Inspector, history: History) -> range:
     return bare
 
 
-def _follow_values(state: State, entry_id: EntryId, entry: Entry) -> None:
+def _follow_values(inspector: Inspector, state: State, entry_id: EntryId, entry: Entry) -> None:
     """Apply an update or a repack to the records from before the damage, whose ids alone are certain."""
     if isinstance(entry, Update):
-        updates.update(state, entry_id, msgspec.structs.replace(entry, settles=None))
+        # One without chunks was refused, or has been replaced since.
+        if any(chunk is not None for chunk in inspector.chunks(chunk_keys(*entry_id, entry.chunk_count()))):
+            updates.update(state, entry_id, msgspec.structs.replace(entry, settles=None))
     elif isinstance(entry, Repack) and entry.field is not None:
         parts = state.chunks.layer(entry.field).part[state.records.table.find(entry.ids)]
         upkeep.repack(
@@ -99,8 +135,10 @@ def _follow_values(state: State, entry_id: EntryId, entry: Entry) -> None:
         upkeep.repack(state, entry_id, entry)
 
 
-def _add_bare(state: State, entry_id: EntryId, found: Iterable[tuple[EntryId, int, Chunk]]) -> None:
-    """The records in the chunks of an entry that is lost. One whose heavy field is gone is not intact."""
+def _add_bare(
+    state: State, entry_id: EntryId, found: Iterable[tuple[EntryId, int, Chunk]], lost: LostFields
+) -> None:
+    """The records in the chunks of an entry that is lost."""
     chunks, table, first_id = state.chunks, state.records.table, state.next_id
     in_order, lacking = True, dict[str, list[int]]()
     for expected, (_, index, chunk) in enumerate(found):
@@ -123,7 +161,7 @@ def _add_bare(state: State, entry_id: EntryId, found: Iterable[tuple[EntryId, in
             state.records.resize(rows[rows != GONE], np.broadcast_to(field.sizes, len(rows))[rows != GONE])
     for name, ids in lacking.items():
         rows = table.find_living(np.array(ids))
-        state.records.remove(rows[chunks.layer(name).part[rows] == NO_PART])
+        lost.setdefault(name, []).extend(table.ids[rows[chunks.layer(name).part[rows] == NO_PART]].tolist())
 
 
 def _was_applied(state: State, header: Header) -> bool:
@@ -144,9 +182,10 @@ class _Frozen(Replica):
 
     does_io = True
 
-    def __init__(self, inspector: Inspector, state: State) -> None:
+    def __init__(self, inspector: Inspector, state: State, lost: dict[str, np.ndarray]) -> None:
         super().__init__(inspector.backend, inspector.caller, Timers(time.monotonic, always_watching=True))
         self.payloads = StoredPayloads(self.state, self.backend, self.caller, cache_bytes=0, lends=False)
+        self._lost = lost
         self.adopt(state)
 
     def sync(self) -> None:
@@ -160,6 +199,10 @@ class _Frozen(Replica):
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         try:
-            return super().gather(rows, fields, cache)
+            batch = super().gather(rows, fields, cache)
         except MissingChunk:
             raise BackendError("the buffer changed during the salvage: stop what uses it first") from None
+        for field, lost in self._lost.items():  # their own chunks hold an older value, or a stand-in
+            if (mask := np.isin(rows, lost)).any():
+                batch = batch.with_field(field, ColumnSet({}, int(mask.sum())), mask)
+        return batch

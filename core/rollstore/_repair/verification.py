@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -150,17 +151,26 @@ class History:
             replay.apply(self.state, header, envelope.version_of(data))
 
 
-def damaged_chunks(inspector: Inspector, state: State) -> Iterator[tuple[str, str | None, np.ndarray]]:
-    """The key of each chunk that fails its records, why (None if it is missing), and their ids."""
+class Damaged(NamedTuple):
+    """A chunk that fails these records: as a whole, or in one field."""
+
+    key: str
+    why: str | None  # None if it is missing
+    ids: np.ndarray
+    field: str | None
+
+
+def damaged_chunks(inspector: Inspector, state: State) -> Iterator[Damaged]:
     table = state.records.table
     rows = table.living()
-    found = [each for field in (None, *state.chunks.layers) for each in locate(state, rows, field)]
-    for located, chunk in zip(found, inspector.chunks([each.key for each in found]), strict=True):
-        ids = table.ids[rows[located.among]]
-        if not isinstance(chunk, Chunk):
-            yield located.key, chunk, ids
-        elif (content := values_in(content_of(chunk))) is None or len(content) <= located.inside.max():
-            yield located.key, f"chunk {located.key} lacks records", ids
+    for field in (None, *state.chunks.layers):
+        found = locate(state, rows, field)
+        for located, chunk in zip(found, inspector.chunks([each.key for each in found]), strict=True):
+            ids = table.ids[rows[located.among]]
+            if not isinstance(chunk, Chunk):
+                yield Damaged(located.key, chunk, ids, field)
+            elif (content := values_in(content_of(chunk))) is None or len(content) <= located.inside.max():
+                yield Damaged(located.key, f"chunk {located.key} lacks records", ids, field)
 
 
 @dataclasses.dataclass
@@ -174,9 +184,9 @@ def verify(inspector: Inspector) -> Findings:
     """What seems to be missing may just have been freed by a handle that is open, so it looks twice."""
     history = _steady_history(inspector)
     damaged = list(damaged_chunks(inspector, history.state))
-    now = _steady_history(inspector).state if any(why is None for _, why, _ in damaged) else history.state
+    now = _steady_history(inspector).state if any(each.why is None for each in damaged) else history.state
     problems, lost, still_needed = list(history.problems), set[int](), now.chunks.bytes_by_key()
-    for key, why, ids in damaged:
+    for key, why, ids, _ in damaged:
         # Past damage in the log, a chunk may be missing because its records were acknowledged.
         if why is not None or (history.whole and key in still_needed):
             held = f"record {ids[0]}" if len(ids) == 1 else f"{len(ids)} records, {ids[0]} to {ids[-1]}"

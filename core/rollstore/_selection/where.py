@@ -157,9 +157,9 @@ def _bounds(value: Any) -> np.ndarray:
     """
     bounds = np.full(notes.BFLOAT16 + 1, math.nan)
     bounds[[notes.LARGE_INT, notes.NUMBER]] = number = notes.note_value(value)[1]
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore", invalid="ignore"):
         bounds[[notes.FLOAT32, notes.FLOAT16]] = np.float32(number), np.float16(number)
-    bounds[notes.BFLOAT16] = np.array(number).astype(named_dtype("bfloat16"))
+        bounds[notes.BFLOAT16] = np.array(number).astype(named_dtype("bfloat16"))
     return bounds
 
 

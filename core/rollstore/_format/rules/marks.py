@@ -1,5 +1,8 @@
 """The rules for going back to a checkpoint: marks and rewinding."""
 
+import itertools
+
+import msgspec
 import numpy as np
 
 from rollstore._format import entries, entries_2
@@ -110,7 +113,7 @@ def _undo_since(state: State, subscription: Subscription, marks: Marks, serial: 
     marks.done_after[rows] = 0
     marks.serials = {name: other for name, other in marks.serials.items() if other <= serial}
     records.set_status(subscription, rows, DONE, READY)
-    for group in records.groups.by_id.values():
+    for group in map(records.groups.by_id.__getitem__, records.groups.ids_in(rows)):
         if subscription.name in group.stale_for:
             group.stale_for.remove(subscription.name)
     return rows  # type: ignore[no-any-return]
@@ -119,20 +122,31 @@ def _undo_since(state: State, subscription: Subscription, marks: Marks, serial: 
 def _discard_newer(state: State, entry_id: EntryId, subscription: Subscription, max_version: int) -> None:
     """Set aside what discarded weights made, with its group, also in writes that still wait for room.
 
-    An incomplete group is closed, so that fresh members under its key start a new one.
+    An incomplete group is closed, and the keys of the writes are forgotten, so that the work can be redone.
     """
     records, unread = state.records, (READY, WAITING, DELAYED)
     rows = subscription.having(records.table.living(), *unread)
     rows = rows[(records.version[rows] > max_version) & (records.version[rows] != NO_VERSION)]
+    _forget_keys(state, records.table.ids[rows])
     group_ids = records.groups.ids_in(rows)
     state.settle(records.change_status(subscription, records.groups.with_mates(rows), unread, ASIDE))
     deliveries.time_out_groups(state, entry_id, entries.TimeOutGroups(group_ids))
-    for write in state.parked.values():
+    for parked, write in list(state.parked.items()):
         if (
             write.versions is not None
             and (newer := np.broadcast_to(write.versions > max_version, write.count)).any()
         ):
-            write.set_aside = newer.copy() if write.set_aside is None else newer | write.set_aside
+            aside = newer.copy() if write.set_aside is None else newer | write.set_aside
+            state.parked[parked] = msgspec.structs.replace(write, set_aside=aside, key=None)
+
+
+def _forget_keys(state: State, ids: np.ndarray) -> None:
+    """Of the writes that stored any of these records. The ids are in order."""
+    firsts, counts = np.array(list(state.recent_keys.values()), np.int64).reshape(-1, 2).T
+    for key in list(
+        itertools.compress(state.recent_keys, ids.searchsorted(firsts + counts) > ids.searchsorted(firsts))
+    ):
+        del state.recent_keys[key]
 
 
 def _first_order(state: State, subscription: Subscription, marks: Marks, back: np.ndarray) -> np.ndarray:

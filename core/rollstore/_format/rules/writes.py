@@ -182,6 +182,10 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
             if subscription.has(members, ASIDE).any():
                 state.settle(records.change_status(subscription, members, (READY, WAITING), ASIDE))
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
-            late = records.change_status(subscription, records.table.find(group.ids), (READY, WAITING), DONE)
+            members = records.table.find(group.ids)
+            earlier = subscription.having(members, DONE)
+            late = records.change_status(subscription, members, (READY, WAITING), DONE)
+            if (marks := subscription.marks) is not None:  # so that no rewind brings back these alone
+                marks.done_after[late] = marks.done_after[earlier].max(initial=0)
             state.totals.stale += len(late)
             state.settle(late)

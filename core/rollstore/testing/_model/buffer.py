@@ -1,6 +1,7 @@
 """What the model holds, and the life of records, leases and the stream."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -117,6 +118,7 @@ class Record:
     uses: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     done_at: dict[str, int] = field(default_factory=dict)  # when each subscription acknowledged or skipped it
+    stale_since: dict[str, int] = field(default_factory=dict)  # for a late member, when its group was skipped
     turns: dict[str, int] = field(default_factory=dict)  # when each first leased it while it had a mark
 
     @property
@@ -124,7 +126,10 @@ class Record:
         return size_of(self.data)
 
     def done_after(self, subscription: str, moment: int) -> bool:
-        return self.done_at.get(subscription, -1) > moment
+        return self.done_since(subscription) > moment
+
+    def done_since(self, subscription: str) -> int:
+        return min(self.done_at.get(subscription, -1), self.stale_since.get(subscription, sys.maxsize))
 
     def anywhere(self, *statuses: str) -> bool:
         return any(status in statuses for status in self.status.values())
@@ -282,6 +287,7 @@ class Model:
 
     def finish(self, record: Record, subscription: str) -> None:
         record.status[subscription], record.done_at[subscription] = "done", next(self.moments)
+        record.stale_since.pop(subscription, None)
         self.replays[subscription] = [
             each for each in self.replays.get(subscription, []) if each is not record
         ]

@@ -31,10 +31,10 @@ def _undo_since(model: Model, name: str, subscription: str) -> list[Record]:
     marks = model.marks[subscription]
     model.marks[subscription] = {each: moment for each, moment in marks.items() if moment <= marks[name]}
     model.delays = [delay for delay in model.delays if delay.subscription != subscription]
-    for group in model.open_groups.values():
-        group.stale_for.discard(subscription)
     done = [each for each in model.records + model.kept if each.done_after(subscription, marks[name])]
     for record in done:
+        if record.group:
+            record.group.stale_for.discard(subscription)
         record.uses = max(record.uses - (subscription in record.turns), 0)
         del record.done_at[subscription]
     model.records = sorted({*model.records, *done}, key=lambda record: record.id)
@@ -45,6 +45,7 @@ def _undo_since(model: Model, name: str, subscription: str) -> list[Record]:
 def _set_aside_newer(model: Model, subscription: str, max_version: int) -> None:
     unread = [record for record in model.records if record.status[subscription] in ("ready", "delayed")]
     newer = [record for record in unread if (record.version or 0) > max_version]
+    model.keys = {key: ids for key, ids in model.keys.items() if not any(each.id in ids for each in newer)}
     groups = [record.group for record in newer if record.group]
     doomed = [record for record in unread if record in newer or record.group in groups]
     for record in doomed:

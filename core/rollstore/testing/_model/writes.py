@@ -106,9 +106,10 @@ def readers_are_behind(model: Model) -> bool:
 
 def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | None:
     """None if it has to wait."""
-    write, offers = waiting.write, waiting.to_store
-    if write.key in model.keys:
-        return model.keys[write.key]
+    offers = waiting.to_store
+    key = None if any(offer.discarded for offer in offers) else waiting.write.key
+    if key in model.keys:
+        return model.keys[key]
     if model.stream == "ended":
         raise EndedError
     if not model.noted <= (waiting.noted or set()):
@@ -128,8 +129,8 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
     records = _store(model, waiting, largest)
     _share_fate(model, records)
     ids = [record.id for record in records]
-    if write.key is not None:
-        model.keys[write.key] = ids
+    if key is not None:
+        model.keys[key] = ids
     return ids
 
 
@@ -227,7 +228,10 @@ def _share_fate(model: Model, records: list[Record]) -> None:
         for record in model.members(group):
             for name in group.stale_for:
                 if record.status.get(name) == "ready":
+                    mates = (each for each in model.records + model.kept if each.group is group)
+                    since = max(each.done_since(name) for each in mates)
                     model.finish(record, name)
+                    record.stale_since[name] = since
                     model.totals["stale"] += 1
                     model.settle([record])
 

@@ -11,6 +11,7 @@ import pytest
 import rollstore
 from rollstore import Batch
 from rollstore._engine.compaction import Compaction
+from rollstore._repair.verification import Inspector
 from rollstore.testing import check
 from rollstore_backends.sqlite import SQLiteBackend
 from tests.support.helpers import Clock, eventually, numbered, numbers
@@ -117,6 +118,23 @@ def test_short_pages_of_headers_hide_nothing(faulty, opened, monkeypatch, tmp_pa
     assert behind.write({"n": 40}).tolist() == [40]
     opened(rollstore.open(faulty)).snapshot(tmp_path / "saved")
     assert numbers(rollstore.restore(tmp_path / "saved").take(41, timeout=0)) == list(range(41))
+
+
+@pytest.mark.parametrize("page", [5, 10**6])
+def test_a_writer_that_is_always_ahead_keeps_nobody_reading(faulty, opened, monkeypatch, page):
+    writer, reader = opened(rollstore.open(faulty["path"])), opened(rollstore.open(faulty))
+    writer.write(numbered(0))
+    headers = Faulty.headers
+
+    def after_another_write(backend, start, limit):
+        assert writer.write(numbered(1))[0] < 200, "it never stops reading"
+        return headers(backend, start, limit)
+
+    monkeypatch.setattr(Faulty, "page", page)
+    monkeypatch.setattr(Faulty, "headers", after_another_write)
+    assert 1 < len(reader) <= len(opened(rollstore.open(faulty))) < 100
+    backend = opened(Faulty(faulty["path"], "default"))
+    assert len(list(Inspector(backend, reader._handle.engine.replica.caller).headers())) < 150
 
 
 def test_the_kit_passes_a_backend_with_short_pages(faulty, monkeypatch):

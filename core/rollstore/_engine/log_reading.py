@@ -1,6 +1,6 @@
 """Reads a whole log, and finds the checkpoint to start from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollstore._base.errors import RollstoreError
 from rollstore._format import envelope
@@ -12,12 +12,27 @@ from rollstore._storage.caller import Caller
 PAGE = 1024
 
 
+def was_the_end(backend: Backend, caller: Caller, page: Sequence[tuple[int, bytes]]) -> bool:
+    """Whether a page reached the end of the log, asked once more entries have been found behind it.
+
+    A short page may only have met a limit of the backend, but not if it has grown since. To wait for an empty
+    page instead would let busy writers keep a reader at it for ever.
+    """
+    if not 0 < len(page) < PAGE:
+        return False
+    again = caller.call(backend.headers, page[0][0], PAGE)
+    return len(again) > len(page) and again[0][0] == page[0][0]
+
+
 def all_headers(backend: Backend, caller: Caller) -> Iterator[tuple[int, bytes]]:
-    """Only an empty page is the end, since a backend may give short ones."""
+    """At least all that were in the log when it began."""
     start = 0
+    previous: Sequence[tuple[int, bytes]] = ()
     while page := caller.call(backend.headers, start, PAGE):
         yield from page
-        start = max(page[-1][0], start) + 1
+        if was_the_end(backend, caller, previous):
+            return
+        start, previous = max(page[-1][0], start) + 1, page
 
 
 def decoded(data: bytes, position: int, caller: Caller) -> Header:

@@ -9,7 +9,7 @@ from rollstore._base.errors import BackendError, CorruptionError, ReplacedError,
 from rollstore._base.logs import logger
 from rollstore._engine import uploading
 from rollstore._engine.compaction import Compaction, checkpoint_of, state_in
-from rollstore._engine.log_reading import PAGE, all_headers, checkpoints_in, decoded
+from rollstore._engine.log_reading import PAGE, all_headers, checkpoints_in, decoded, was_the_end
 from rollstore._engine.repacking import Repacking
 from rollstore._engine.replica import NextHeader, RecordsRemoved, Replica
 from rollstore._engine.timers import Timers
@@ -160,8 +160,8 @@ class LoggedReplica(Replica):
         return page
 
     def _follow(self, page: Page, until: bytes | None = None) -> None:
-        """Replay this page and the next ones, until one brings nothing new or holds the header `until`."""
-        before = self.state.position
+        """Replay this page and the next ones, up to the header `until` or else to the end of the log."""
+        before, previous = self.state.position, None
         self.timers.count_look(self.state)
         try:
             while True:
@@ -176,7 +176,9 @@ class LoggedReplica(Replica):
                         return
                     if self._replay(news) and until is not None and until in [data for _, data in news]:
                         return
-                    until = until if news else None
+                    if previous and was_the_end(self.backend, self.caller, previous):
+                        return
+                    previous, until = page if until is None else None, until if news else None
                 page = self._page()
         finally:
             if self.state.position != before:

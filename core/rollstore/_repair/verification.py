@@ -11,7 +11,7 @@ import numpy as np
 
 from rollstore._base.errors import CorruptionError
 from rollstore._engine.compaction import state_in
-from rollstore._engine.log_reading import PAGE, checkpoints_in
+from rollstore._engine.log_reading import PAGE, checkpoints_in, was_the_end
 from rollstore._format import envelope
 from rollstore._format.chunk_bytes import values_in
 from rollstore._format.entries import Checkpoint, chunk_keys
@@ -38,6 +38,7 @@ class Inspector:
     def headers(self) -> Iterator[tuple[int, bytes | str]]:
         """Each position with its header, or with why the storage could not give it."""
         start, limit, unreadable = 1, PAGE, 0
+        previous: Sequence[tuple[int, bytes]] = ()
         while unreadable < _MOST_UNREADABLE:
             try:
                 page = self.caller.call(self.backend.headers, start, limit)
@@ -49,8 +50,10 @@ class Inspector:
                 limit = max(limit // 8, 1)
                 continue
             yield from page
-            if not page:
-                return
+            with contextlib.suppress(CorruptionError):
+                if not page or was_the_end(self.backend, self.caller, previous):
+                    return
+            previous = page if limit == PAGE else ()
             start, limit, unreadable = max(page[-1][0], start) + 1, min(2 * limit, PAGE), 0
 
     def chunks(self, keys: Sequence[str]) -> Iterator[Chunk | str | None]:

@@ -59,6 +59,7 @@ class Backend(ABC):
         """The first kept headers at `start` or later, in order, with their positions.
 
         It gives at most `limit`. It may give fewer, but at least two if there are two and `limit` allows it.
+        Where it cuts a page short must depend only on the headers, such as on their number or bytes.
         """
 
     @abstractmethod

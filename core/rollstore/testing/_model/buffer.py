@@ -325,7 +325,8 @@ class Model:
 
     def remove_spent(self, records: list[Record]) -> None:
         if most := self.settings["max_uses"]:
-            self.remove([each for each in records if each.uses >= most and not each.anywhere("leased")])
+            spent = [each for each in dict.fromkeys(records) if each.uses >= most]
+            self.remove([each for each in spent if not each.anywhere("leased")])
 
     def samples_owed(self) -> tuple[float, float]:
         """How far readers are behind `samples_per_insert`, and how far they may be off either way."""

@@ -18,8 +18,8 @@ _IN_A_URL = [
         r"^(\s*(?:[\w+.-]*[:;]?[/\\]{1,3})?[^:/\\]*:)(?!/)(.*)(?=@)",
         # Redis has no need of a user, so people leave out the colon too.
         r"^(\s*rediss?://)([^:]*)(?=@)",
-        # Without the "@", the password stands where a port should.
-        r"^(\s*[\w+.-]+://[^:/@\[]*:)(?!\d*(?:[/?,#]|\s*$))([^@]*)$",
+        # Without the "@", the password stands where a port, or the placeholder for one, should.
+        r"^(\s*[\w+.-]+://[^:/@\[]*:)(?!(?:\d*|[$<{]*port[>}]?)(?:[/?,#]|\s*$))([^@]*)$",
         # A parameter, up to the next one.
         rf"((?:{_SECRET_WORD})\w*\s*=)(.+?)(?=&\w+=|$)",
     )

@@ -137,6 +137,16 @@ def _check_mark(engine: LocalEngine, subscription: str, name: str | None) -> Non
         raise ConfigError(f"the subscription {subscription!r} has no mark {name!r}; it has {known}")
 
 
+def _catch_up_for(engine: LocalEngine, where: Where) -> None:
+    engine.replica.sync()
+    if where:
+        engine.reading.prepare_notes(where)
+
+
+def _matching(records: Records, rows: np.ndarray, where: Where) -> np.ndarray:
+    return rows[matcher(records, where)(rows)] if where else rows
+
+
 class Fetch(_AboutRecords[ColumnSet]):
     """Those of the records that are still stored, without counting a use."""
 
@@ -145,14 +155,11 @@ class Fetch(_AboutRecords[ColumnSet]):
     where: Where = EVERYTHING
 
     def run(self, engine: LocalEngine) -> ColumnSet:
-        engine.replica.sync()
-        if self.where:
-            engine.reading.prepare_notes(self.where)
+        _catch_up_for(engine, self.where)
         return engine.reading.look(self._rows, self.cache, self.fields)
 
     def _rows(self, records: Records) -> np.ndarray:
-        rows = records.find_present(self.ids)
-        return rows[matcher(records, self.where)(rows)] if self.where else rows
+        return _matching(records, records.find_present(self.ids), self.where)
 
     def merged(self, results: list[ColumnSet]) -> ColumnSet:
         joined = ColumnSet.join(results)
@@ -180,13 +187,11 @@ class ListIds(Command[np.ndarray]):
     where: Where = EVERYTHING
 
     def run(self, engine: LocalEngine) -> np.ndarray:
-        engine.replica.sync()
-        if self.where:
-            engine.reading.prepare_notes(self.where)
+        _catch_up_for(engine, self.where)
         records = engine.replica.state.records
         rows = records.table.living()
         rows = rows[records.visible(rows)]
-        return records.table.ids[rows[matcher(records, self.where)(rows)] if self.where else rows]  # type: ignore[no-any-return]
+        return records.table.ids[_matching(records, rows, self.where)]  # type: ignore[no-any-return]
 
     def merged(self, results: list[np.ndarray]) -> np.ndarray:
         return np.sort(np.concatenate(results))

@@ -13,10 +13,10 @@ PAGE = 1024
 
 
 def was_the_end(backend: Backend, caller: Caller, page: Sequence[tuple[int, bytes]]) -> bool:
-    """Whether a page reached the end of the log, asked once more entries have been found behind it.
+    """Whether this page reached the end of the log when it was read. Ask after later entries were found.
 
-    A short page may only have met a limit of the backend, but not if it has grown since. To wait for an empty
-    page instead would let busy writers keep a reader at it for ever.
+    A short page is either the end or a limit of the backend. So it is read again: if it is longer now, no
+    limit had cut it. Reading until a page is empty would never finish while writers stay ahead.
     """
     if not 0 < len(page) < PAGE:
         return False
@@ -25,7 +25,7 @@ def was_the_end(backend: Backend, caller: Caller, page: Sequence[tuple[int, byte
 
 
 def all_headers(backend: Backend, caller: Caller) -> Iterator[tuple[int, bytes]]:
-    """At least all that were in the log when it began."""
+    """Every header that was in the log when the reading began, and perhaps some later ones."""
     start = 0
     previous: Sequence[tuple[int, bytes]] = ()
     while page := caller.call(backend.headers, start, PAGE):

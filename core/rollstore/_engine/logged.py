@@ -178,7 +178,10 @@ class LoggedReplica(Replica):
                         return
                     if previous and was_the_end(self.backend, self.caller, previous):
                         return
-                    previous, until = page if until is None else None, until if news else None
+                    if until is None:
+                        previous = page
+                    elif not news:
+                        until = None
                 page = self._page()
         finally:
             if self.state.position != before:

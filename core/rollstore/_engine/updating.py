@@ -96,9 +96,9 @@ def _old_sizes(
                 f"update replaces whole fields: give all of {outer!r}, not {name!r}. Nothing was changed."
             )
     own_names = {*old.top_level_names(), *(name for name, mask in layered.items() if mask.any())}
-    for name in sorted(
-        own_names.intersection(names_within(replica.state.settings.noted_fields, set(names))) - set(names)
-    ):
+    noted_inside = set(names_within(replica.state.settings.noted_fields, set(names))) - set(names)
+    if ambiguous := own_names & noted_inside:
+        name = min(ambiguous)
         raise RecordError(
             f"{name!r} is a field of its own, so a mapping {name.partition('.')[0]!r} would make that name "
             "ambiguous. Nothing was changed."

@@ -76,9 +76,10 @@ def _set_aside_without(state: State, lost: dict[str, np.ndarray]) -> int:
         records.resize(rows, -layer.size[rows])
         state.chunks.release_parts(layer.part[rows])
         layer.part[rows], layer.size[rows] = NO_PART, 0
+    # Drop the notes on fields, so that the salvaged buffer takes them afresh from the values.
     records.configure(msgspec.structs.replace(state.settings, wait_for={}, indexed=()))
     state.undescribed, state.format = records.configure(state.settings), 2
-    for name in records.subscriptions:  # ends the leases, whose records could not be set aside
+    for name in records.subscriptions:  # end all leases first, since a leased record cannot be set aside
         marks.rewind(state, EntryId(0, 0), Rewind(name, None, None))
     records.set_aside(incomplete)
     state.settle(incomplete)
@@ -123,7 +124,7 @@ def _add_later_writes(inspector: Inspector, history: History, lost: LostFields) 
 def _follow_values(inspector: Inspector, state: State, entry_id: EntryId, entry: Entry) -> None:
     """Apply an update or a repack to the records from before the damage, whose ids alone are certain."""
     if isinstance(entry, Update):
-        # One without chunks was refused, or has been replaced since.
+        # An update whose chunks are all gone was refused, or has been replaced since.
         if any(chunk is not None for chunk in inspector.chunks(chunk_keys(*entry_id, entry.chunk_count()))):
             updates.update(state, entry_id, msgspec.structs.replace(entry, settles=None))
     elif isinstance(entry, Repack) and entry.field is not None:

@@ -141,11 +141,10 @@ def _discard_newer(state: State, entry_id: EntryId, subscription: Subscription, 
 
 
 def _forget_keys(state: State, ids: np.ndarray) -> None:
-    """Of the writes that stored any of these records. The ids are in order."""
+    """Forget the key of each write that stored any of these records. `ids` must be sorted."""
     firsts, counts = np.array(list(state.recent_keys.values()), np.int64).reshape(-1, 2).T
-    for key in list(
-        itertools.compress(state.recent_keys, ids.searchsorted(firsts + counts) > ids.searchsorted(firsts))
-    ):
+    stored_any = ids.searchsorted(firsts + counts) > ids.searchsorted(firsts)
+    for key in list(itertools.compress(state.recent_keys, stored_any)):
         del state.recent_keys[key]
 
 

@@ -185,7 +185,8 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
             members = records.table.find(group.ids)
             earlier = subscription.having(members, DONE)
             late = records.change_status(subscription, members, (READY, WAITING), DONE)
-            if (marks := subscription.marks) is not None:  # so that no rewind brings back these alone
+            if (marks := subscription.marks) is not None:
+                # They count as skipped when their group was, so no rewind brings back half a group.
                 marks.done_after[late] = marks.done_after[earlier].max(initial=0)
             state.totals.stale += len(late)
             state.settle(late)

@@ -8,6 +8,7 @@ TRINITY_VENV ?= .venv-trinity
 TRINITY_PINS = tests/support/constraints-trinity.txt
 LIBRARIES_VENV ?= .venv-libraries
 LIBRARIES_PINS = tests/support/requirements-libraries.txt
+KERNELS = $(wildcard core/rollstore/_kernels/*.p[yx][xi])  # an install compiles them again
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
@@ -59,11 +60,11 @@ $(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV) $(LIB
 	$(@D)/bin/python $(INSTALL) --upgrade pip
 	@touch $@
 
-$(VENV)/.demo: $(VENV)/.created
+$(VENV)/.demo: $(VENV)/.created $(KERNELS)
 	$(BIN)/python $(INSTALL) --editable ".[demo]"
 	@touch $@
 
-$(VENV)/.test: $(VENV)/.created
+$(VENV)/.test: $(VENV)/.created $(KERNELS)
 	$(BIN)/python $(INSTALL) --editable ".[all]" --group test
 	@touch $@
 
@@ -93,7 +94,7 @@ $(LIBRARIES_VENV)/.libraries: $(LIBRARIES_VENV)/.created $(LIBRARIES_PINS)
 	$(@D)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D)/lerobot-2 lerobot==0.3.3 datasets==3.6.0
 	@touch $@
 
-$(BENCH_VENV)/.bench: $(BENCH_VENV)/.created
+$(BENCH_VENV)/.bench: $(BENCH_VENV)/.created $(KERNELS)
 	$(BENCH_VENV)/bin/python $(INSTALL) --editable ".[ray,redis,data]" --group bench
 	$(BENCH_VENV)/bin/python $(INSTALL) --no-deps trinity-rft
 	@touch $@

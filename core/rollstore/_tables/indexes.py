@@ -4,7 +4,7 @@ A change only notes its rows. The next read that needs the tree scores them agai
 """
 
 import random
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Generic, TypeVar
 
 import msgspec
@@ -77,9 +77,18 @@ class Indexes:
         ):
             self.forget(_chance.choice(list(self._by_key)[: 1 - _LEAST_KEPT]))
 
-    def touch(self, rows: Rows, change: int) -> None:
+    def dependencies(self, besides: Container[Tree]) -> int:
+        """The changes that some other index depends on."""
+        changes = 0
+        for index in self._by_key.values():
+            if index.tree not in besides:
+                changes |= index.depends_on
+        return changes
+
+    def touch(self, rows: Rows, change: int, besides: Container[Tree] = ()) -> None:
+        """`besides` are trees that have followed the change already."""
         for key, index in list(self._by_key.items()) if self._by_key else ():
-            if index.depends_on & change:
+            if index.depends_on & change and index.tree not in besides:
                 self.touch_one(key, rows, change)
 
     def touch_one(self, key: Hashable, rows: Rows, change: int) -> None:

@@ -1,0 +1,45 @@
+# Pointers into NumPy arrays. Whoever keeps a pointer must keep its array too.
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
+    object PyArray_Empty(int axes, cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
+    bint holds_objects "PyDataType_REFCHK"(cnp.dtype dtype)
+
+
+cdef void* pointer(cnp.ndarray array, int type_number) except? NULL:
+    """NULL for None."""
+    if array is None:
+        return NULL
+    if not cnp.PyArray_ISCARRAY(array) or not cnp.PyArray_EquivTypenums(cnp.PyArray_TYPE(array), type_number):
+        raise TypeError(f"a kernel cannot work in place on this array of {array.dtype}")
+    return cnp.PyArray_DATA(array)
+
+
+cdef inline cnp.ndarray contiguous(values, int type_number):
+    return cnp.PyArray_FROMANY(values, type_number, 1, 1, cnp.NPY_ARRAY_IN_ARRAY)
+
+
+cdef inline cnp.ndarray vector(cnp.npy_intp count, int type_number):
+    return cnp.PyArray_EMPTY(1, &count, type_number, 0)
+
+
+cdef inline int64_t* integers(cnp.ndarray array) noexcept:
+    return <int64_t*> cnp.PyArray_DATA(array)
+
+
+cdef inline double* doubles(cnp.ndarray array) noexcept:
+    return <double*> cnp.PyArray_DATA(array)
+
+
+cdef cnp.ndarray checked_indices(indices, Py_ssize_t size):
+    """A copy in which negative ones count from the end, as in NumPy."""
+    cdef cnp.ndarray given = contiguous(indices, cnp.NPY_INT64)
+    cdef cnp.ndarray checked = vector(given.shape[0], cnp.NPY_INT64)
+    cdef int64_t index
+    cdef Py_ssize_t i
+    for i in range(given.shape[0]):
+        index = integers(given)[i]
+        if not -size <= index < size:
+            raise IndexError(f"index {index} is out of bounds for size {size}")
+        integers(checked)[i] = index + size if index < 0 else index
+    return checked

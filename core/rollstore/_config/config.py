@@ -42,7 +42,7 @@ _HANDLE_SETTINGS: dict[str, Any] = {
 class StorageConfig:
     """The checked settings of one handle; docs/configuration.md says what each means.
 
-    The settings from `capacity` to `indexed` are stored with the buffer. None inherits the stored value,
+    The settings from `capacity` to `compress` are stored with the buffer. None inherits the stored value,
     which for a new buffer is the default.
     """
 
@@ -71,6 +71,8 @@ class StorageConfig:
     max_uses: int | None = None
     wait_for: Mapping[str, Sequence[str]] | None = None
     indexed: Sequence[str] | None = None
+    frames: Mapping[str, int | None] | None = None
+    compress: Literal["lz4", "zstd"] | None = None
 
     seed: int | None = None
     hooks: Sequence[Any] = ()

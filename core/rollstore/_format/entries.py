@@ -183,7 +183,7 @@ class Configure(Entry, tag=15):
     settings: Settings
 
     def needs_format(self) -> int:
-        return 2 if self.settings.noted_fields else 1
+        return 2 if self.settings.noted_fields or self.settings.framing else 1
 
 
 class Checkpoint(Entry, tag=16):

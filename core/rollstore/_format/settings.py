@@ -8,6 +8,7 @@ import msgspec
 
 from rollstore._base.errors import ConfigError
 from rollstore._base.names import unknown
+from rollstore._records.frames import Framing
 
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**62)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
@@ -37,6 +38,13 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     # Format 2.
     wait_for: dict[str, tuple[str, ...]] = {}
     indexed: tuple[str, ...] = ()
+    frames: dict[str, Annotated[int, msgspec.Meta(ge=-64, lt=64)] | None] = {}
+    compress: Literal["lz4", "zstd"] | None = None
+
+    @property
+    def framing(self) -> Framing | None:
+        """None where values are kept as they come."""
+        return Framing(self.frames, self.compress) if self.frames or self.compress else None
 
     @property
     def noted_fields(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from rollstore._format.entries import Entry
 from rollstore._format.state.state import EntryId, State
+from rollstore._payloads.framed_pools import FramedPools
 from rollstore._payloads.interface import Payloads
 from rollstore._payloads.pools import Pools
 from rollstore._records.column_set import ColumnSet
@@ -16,6 +17,7 @@ from rollstore._tables.table import Rows
 class MemoryPayloads(Payloads):
     def __init__(self, state: State, lends: bool) -> None:
         self._state, self._pools = state, Pools(state.records.table, lends)
+        self._framed: FramedPools | None = None  # from the first write that needs it
         self._arriving: ColumnSet | None = None
         self._parked: dict[EntryId, ColumnSet] = {}
 
@@ -36,10 +38,10 @@ class MemoryPayloads(Payloads):
         if self._pools.has_room_for(rows, values):
             self._pools.overwrite(rows, values)
         elif len(rows):
-            whole = self._pools.take(rows, None)
+            whole = self.gather(rows, None, False)
             for name in fields:
                 whole = whole.with_field(name, values.only({name}))
-            self._pools.release(rows)
+            self.release(rows)
             self.fill(rows, whole)
 
     def admit(self, entry_id: EntryId, rows: slice) -> None:
@@ -48,7 +50,11 @@ class MemoryPayloads(Payloads):
         self.fill(rows, batch)
 
     def fill(self, rows: Rows, batch: ColumnSet) -> None:
-        self._pools.put(rows, batch, self._state.settings.capacity, self._state.settings.max_bytes)
+        settings = self._state.settings
+        if framing := settings.framing:
+            self._framed = self._framed or FramedPools(self._pools)
+            batch = self._framed.share(batch, framing)
+        self._pools.put(rows, batch, settings.capacity, settings.max_bytes)
 
     def finish(self, entry_id: EntryId) -> None:
         parked = self._state.parked
@@ -59,7 +65,7 @@ class MemoryPayloads(Payloads):
         self._arriving = None
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
-        return self._pools.take(rows, fields)
+        return (self._framed or self._pools).take(rows, fields)
 
     def release(self, rows: Rows) -> None:
-        self._pools.release(rows)
+        (self._framed or self._pools).release(rows)

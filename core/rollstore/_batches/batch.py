@@ -1,14 +1,16 @@
 """The columnar form of records that every read returns."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
+from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError, MissingFieldError, RecordError
 from rollstore._base.names import unknown
-from rollstore._batches import convert
+from rollstore._batches import convert, dividing, ragged
 from rollstore._format import codec
 from rollstore._records.column_set import ColumnSet, Metadata
 from rollstore._records.columns import (
@@ -21,7 +23,7 @@ from rollstore._records.columns import (
     records_of,
     stacked,
 )
-from rollstore._records.dtypes import common_dtype, is_numeric
+from rollstore._records.dtypes import common_dtype
 from rollstore._records.values import MISSING, Limits, Path
 
 _ANY_SIZE = Limits(record_bytes=2**62)  # the buffer that it is written to has the say
@@ -86,7 +88,7 @@ class Batch:
         return self._set.present(name)
 
     def lengths(self, name: str) -> np.ndarray:
-        """The length of an array field in each record."""
+        """The length of an array field in each record; 0 where a record lacks it."""
         return np.array([len(array) for array in self._arrays(name)], np.int64)
 
     def padded(self, name: str, fill: Any = 0, side: Literal["left", "right"] = "right") -> np.ndarray:
@@ -94,18 +96,22 @@ class Batch:
         if side not in ("left", "right"):
             raise ConfigError(unknown("side", side, ["left", "right"]))
         arrays = self._arrays(name)
-        filled = [array for array in arrays if len(array)] or arrays  # an empty list has no dtype to offer
-        if len({array.shape[1:] for array in filled}) > 1:
-            raise RecordError(f"field {name!r} can be padded only along its first axis, but others differ")
-        dtype = common_dtype({array.dtype for array in filled} or {np.dtype(float)})
+        dtype, shape = ragged.layout_of(name, arrays, "padded")
         if dtype.kind in "biu" and not _holds(dtype, fill):
             dtype = np.result_type(dtype, np.asarray(fill))
         width = max(map(len, arrays), default=0)
-        result = np.full((len(arrays), width, *(filled[0].shape[1:] if filled else ())), fill, dtype)
+        result = np.full((len(arrays), width, *shape), fill, dtype)
         for row, array in zip(result, arrays, strict=True):
             if len(array):
                 row[slice(len(array)) if side == "right" else slice(-len(array), None)] = array
         return result
+
+    def packed(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """An array field end to end, and int32 offsets: record `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+        A record that lacks the field adds nothing.
+        """
+        return ragged.packed(name, self._arrays(name))
 
     @property
     def ids(self) -> np.ndarray:
@@ -174,6 +180,36 @@ class Batch:
         if self._set.meta.group_sizes is not None:
             part.meta.group_sizes = self._sizes_of_groups_in(rows)
         return batch_of(part)
+
+    def units(self) -> "list[Batch]":
+        """One batch for each unit of the read, such as a group or an episode."""
+        units = []
+        for start, stop in itertools.pairwise(self.offsets.tolist()):
+            unit = self._set.take(np.arange(start, stop))
+            unit.offsets = None if self._set.offsets is None else np.array([0, stop - start])
+            units.append(self._as_part(batch_of(unit)))
+        return units
+
+    def split(self, parts: int, balance: str | None = "tokens") -> "list[Batch]":
+        """Exactly `parts` batches with nearly equal total length of the field `balance`; units stay whole.
+
+        With None they have nearly equally many records. A part is empty only if there are too few units.
+        """
+        parts, sizes = whole_number("parts", parts), np.diff(self.offsets)
+        lengths = np.ones(len(self)) if balance is None else self._lengths_to_count(balance)
+        totals = np.bincount(np.repeat(np.arange(len(sizes)), sizes), lengths, len(sizes))
+        owners = np.repeat(dividing.balanced(totals, parts), sizes)
+        return [self._as_part(self.select(owners == part)) for part in range(parts)]
+
+    def microbatches(self, budget: Mapping[str, float]) -> "list[Batch]":
+        """The records in order, in batches whose total lengths fit a budget such as `{"tokens": 8192}`.
+
+        A unit is cut only if it does not fit by itself, and a record that does not fit comes alone.
+        """
+        limits = dividing.parse_budget(budget)
+        lengths = np.stack([self._lengths_to_count(name) for name in limits], axis=1)
+        cuts = dividing.cuts(lengths, np.array(list(limits.values())), self.offsets)
+        return [self._as_part(self.select(slice(*bounds))) for bounds in itertools.pairwise(cuts)]
 
     def with_columns(self, /, **columns: Any) -> "Batch":
         """A batch with these fields added or replaced, and the same metadata."""
@@ -248,12 +284,22 @@ class Batch:
             return array
         return [fill if item is MISSING else item for item in items]
 
+    def _with_gaps(self, name: str) -> Any:
+        """A column with None for the records that lack it. All may, unless the name could be a typo."""
+        known = isinstance(name, str) and name not in self and name in map(".".join, self._set.ragged)
+        return [None] * len(self) if known else self._column(self._known_path(name), None)
+
     def _arrays(self, name: str) -> list[np.ndarray]:
-        column = self[name]
-        arrays = [] if isinstance(column, dict) else [np.asarray(item) for item in column]
-        if len(arrays) != self._set.length or not all(a.ndim and is_numeric(a.dtype) for a in arrays):
-            raise RecordError(f"field {name!r} is not a numeric array in every record")
-        return arrays
+        return ragged.arrays_of(name, self._with_gaps(name))
+
+    def _lengths_to_count(self, name: str) -> np.ndarray:
+        return ragged.lengths_of(name, self._with_gaps(name))
+
+    def _as_part(self, part: "Batch") -> "Batch":
+        """A part in which no record has a field still knows it, so that the same code can pack every part."""
+        own = columns_of(part)
+        own.ragged = own.ragged.union(self._set.columns.keys() - own.columns.keys())
+        return part
 
 
 def _common_length(columns: Columns) -> int:

@@ -88,7 +88,9 @@ def _dtype(name: str) -> Any:
 
 
 def ragged_paths(batch: ColumnSet, declared: Mapping[str, str]) -> frozenset[Path]:
-    return frozenset(path for path in batch.columns if "*" in declared.get(".".join(path), ""))
+    """Also those that no record of the batch has, which can then be packed as empty."""
+    paths = {".".join(path): path for path in batch.columns}
+    return frozenset(paths.get(name, (name,)) for name, text in declared.items() if "*" in text)
 
 
 def cast_fields(batch: ColumnSet, declared: Mapping[str, str], limits: Limits) -> ColumnSet:

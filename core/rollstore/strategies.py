@@ -1,16 +1,29 @@
 """Strategies choose which records a read gives. Each works with every unit and on every backend."""
 
+import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from rollstore._base.arguments import real_number
+from rollstore._base.arguments import field_name, real_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.names import unknown
 from rollstore._selection.pickers import Candidates
 
-__all__ = ["Candidates", "Fifo", "HighestPriority", "LeastUsed", "Lifo", "Prioritized", "Strategy", "Uniform"]
+__all__ = [
+    "Candidates",
+    "Fifo",
+    "HighestPriority",
+    "LeastUsed",
+    "Lifo",
+    "Near",
+    "Prioritized",
+    "Sorted",
+    "Strategy",
+    "Uniform",
+]
 
 
 @runtime_checkable
@@ -38,7 +51,7 @@ class Lifo:
 
 @dataclass(frozen=True)
 class Uniform:
-    """At random. `sample` draws with replacement; a lease never repeats a record."""
+    """At random. `sample` draws with replacement unless `distinct`; a lease never repeats a record."""
 
 
 @dataclass(frozen=True)
@@ -77,3 +90,38 @@ class LeastUsed:
     def __post_init__(self) -> None:
         if self.ties not in ("oldest", "newest"):
             raise ConfigError(unknown("ties", self.ties, ["oldest", "newest"]))
+
+
+@dataclass(frozen=True)
+class Sorted:
+    """By an indexed field, lowest first, and the oldest among equals. Units without a value come last.
+
+    An array counts as its length, and a group or an episode as the mean of its members.
+    """
+
+    field: str
+    descending: bool = False
+
+    def __post_init__(self) -> None:
+        field_name("field", self.field)
+        if not isinstance(self.descending, bool | np.bool_):
+            raise ConfigError(f"descending must be True or False, got {self.descending!r}")
+
+
+@dataclass(frozen=True)
+class Near:
+    """The units whose indexed field is nearest to `target` first, with values as for `Sorted`.
+
+    With a `temperature` it draws at random, in proportion to `exp(-abs(value - target) / temperature)`.
+    """
+
+    field: str
+    target: float
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        field_name("field", self.field)
+        if not isinstance(self.target, Real) or not math.isfinite(self.target):
+            raise ConfigError(f"target must be a finite number, got {self.target!r}")
+        object.__setattr__(self, "target", float(self.target))
+        object.__setattr__(self, "temperature", real_number("temperature", self.temperature))

@@ -2,14 +2,24 @@
 
 from dataclasses import dataclass
 
-from rollstore._base.arguments import real_number, whole_number
+from rollstore._base.arguments import field_name, real_number, whole_number
 
 __all__ = ["Episodes", "Groups", "NStep", "Slices"]
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Complete groups, each contiguous in the batch. A record without a group is a group of one."""
+    """Complete groups, each contiguous in the batch. A record without a group is a group of one.
+
+    `varied` names an indexed field, such as the reward. A lease acknowledges unseen the groups in which it is
+    the same throughout, and a sample passes them over.
+    """
+
+    varied: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.varied is not None:
+            field_name("varied", self.varied)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The handle for coroutines."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self, TypeVar
 
@@ -129,10 +129,19 @@ class AsyncBuffer:
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        distinct: bool = False,
     ) -> Batch:
         """See `Buffer.sample`."""
         read = make_read(
-            self._handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where
+            self._handle.hooks,
+            n,
+            strategy,
+            unit,
+            min_version,
+            seed=seed,
+            fields=fields,
+            where=where,
+            distinct=distinct,
         )
         return (await self._read(read, timeout)).batch
 
@@ -180,6 +189,7 @@ class AsyncBuffer:
         timeout: float | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Pending[AsyncLease]:
         """See `Buffer.lease`; use it with `await` or `async with`."""
 
@@ -195,6 +205,7 @@ class AsyncBuffer:
                 partial=partial,
                 fields=fields,
                 where=where,
+                budget=budget,
             )
             return AsyncLease(handle, await self._read(read, timeout))
 
@@ -212,6 +223,7 @@ class AsyncBuffer:
         timeout: float | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Batch:
         """See `Buffer.take`."""
         handle = self._handle
@@ -225,6 +237,7 @@ class AsyncBuffer:
             partial=partial,
             fields=fields,
             where=where,
+            budget=budget,
         )
         while True:
             delivery = await self._read(read, timeout)

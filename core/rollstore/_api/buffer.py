@@ -1,6 +1,6 @@
 """The handle for threads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +27,8 @@ class Buffer(Writer, Reader, Queue):
     """A queue, replay buffer and data set in one. Get it from `rollstore.open`.
 
     Its reads also take `fields`, the names of the fields to give, and `where`, conditions on indexed fields.
+    `sample` takes `distinct`, for no unit twice. `lease` and `take` take a `budget` such as
+    `{"tokens": 32768}`: they then give at most `n` units, whose indexed lengths fit it.
 
     Thread-safe, and picklable where the storage is shared. An unpickled or forked handle is a new handle.
     """
@@ -84,10 +86,21 @@ class Buffer(Writer, Reader, Queue):
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        distinct: bool = False,
     ) -> Batch:
         handle = self._handle
         return handle.sample(
-            make_read(handle.hooks, n, strategy, unit, min_version, seed=seed, fields=fields, where=where),
+            make_read(
+                handle.hooks,
+                n,
+                strategy,
+                unit,
+                min_version,
+                seed=seed,
+                fields=fields,
+                where=where,
+                distinct=distinct,
+            ),
             timeout,
         )
 
@@ -133,6 +146,7 @@ class Buffer(Writer, Reader, Queue):
         timeout: float | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Lease:
         handle = self._handle
         read = make_read(
@@ -145,6 +159,7 @@ class Buffer(Writer, Reader, Queue):
             partial=partial,
             fields=fields,
             where=where,
+            budget=budget,
         )
         delivery = run(handle.read(read, timeout), handle.give_back_unseen)
         try:
@@ -165,6 +180,7 @@ class Buffer(Writer, Reader, Queue):
         timeout: float | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Batch:
         handle = self._handle
         read = make_read(
@@ -177,6 +193,7 @@ class Buffer(Writer, Reader, Queue):
             partial=partial,
             fields=fields,
             where=where,
+            budget=budget,
         )
         return handle.take(read, timeout)
 

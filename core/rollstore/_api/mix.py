@@ -66,6 +66,7 @@ class _Mix(Reader):
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        distinct: bool = False,
     ) -> Batch:
         deadline = Deadline(seconds_to_wait(timeout))
         with self._lock:
@@ -83,7 +84,7 @@ class _Mix(Reader):
                     min_version=min_version,
                     timeout=deadline.left,
                     seed=own_seed,
-                    **given(fields, where),
+                    **given(fields, where) | ({"distinct": True} if distinct else {}),
                 )
                 parts[source] = columns_of(batch).with_columns(columns_of(batch).columns)
         return self._joined(parts)

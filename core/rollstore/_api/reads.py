@@ -9,19 +9,40 @@ from rollstore import units
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.names import build, unknown
+from rollstore._batches.dividing import parse_budget
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import Hooks
 from rollstore._format.state.records import NO_VERSION
 from rollstore._records.projection import Fields
-from rollstore._selection import pickers
+from rollstore._selection import curricula, pickers
 from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
 from rollstore._selection.units import NStepReturns, Unit, WholeEpisodes, WholeGroups, Windows
 from rollstore._selection.where import parse_where
-from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Strategy, Uniform
+from rollstore.strategies import (
+    Fifo,
+    HighestPriority,
+    LeastUsed,
+    Lifo,
+    Near,
+    Prioritized,
+    Sorted,
+    Strategy,
+    Uniform,
+)
 
 StrategySpec = (
-    str | Mapping[str, Any] | Strategy | Fifo | Lifo | Uniform | Prioritized | HighestPriority | LeastUsed
+    str
+    | Mapping[str, Any]
+    | Strategy
+    | Fifo
+    | Lifo
+    | Uniform
+    | Prioritized
+    | HighestPriority
+    | LeastUsed
+    | Sorted
+    | Near
 )
 UnitSpec = str | Mapping[str, Any] | units.Groups | units.Episodes | units.NStep | units.Slices | None
 
@@ -33,14 +54,23 @@ _STRATEGIES: dict[type, tuple[str, Callable[[Any], Picker]]] = {
     Prioritized: ("prioritized", lambda given: pickers.ByMass(given.alpha, given.beta, given.eps)),
     HighestPriority: ("highest_priority", lambda given: pickers.HighestFirst(given.decay)),
     LeastUsed: ("least_used", lambda given: pickers.LeastUsedFirst(given.ties == "newest")),
+    Sorted: ("sorted", lambda given: curricula.InOrder(given.field, bool(given.descending))),
+    Near: (
+        "near",
+        lambda given: (
+            curricula.ByNearness(given.field, given.target, given.temperature)
+            if given.temperature
+            else curricula.NearestFirst(given.field, given.target)
+        ),
+    ),
 }
 _UNITS: dict[type, tuple[str, Callable[[Any], Unit]]] = {
-    units.Groups: ("groups", lambda _: WholeGroups()),
+    units.Groups: ("groups", lambda given: WholeGroups(given.varied)),
     units.Episodes: ("episodes", lambda _: WholeEpisodes()),
     units.NStep: ("n_step", lambda given: NStepReturns(given.n, given.gamma)),
     units.Slices: ("slices", lambda given: Windows(given.length)),
 }
-_READY_MADE = {name: make(kind()) for kind, (name, make) in _STRATEGIES.items()}
+_READY_MADE = {name: make(kind()) for kind, (name, make) in _STRATEGIES.items() if kind not in (Sorted, Near)}
 _OFFERS = {name: [registry.Offer("rollstore", kind)] for kind, (name, _) in _STRATEGIES.items()}
 _UNIT_NAMES = {name: kind for kind, (name, _) in _UNITS.items()}
 _ONE_RECORD = Unit()
@@ -58,6 +88,8 @@ def make_read(
     seed: Any = None,
     fields: Any = None,
     where: Any = None,
+    distinct: Any = False,
+    budget: Any = None,
 ) -> Read:
     if type(n) is not int or not 0 < n < 2**62:
         n = whole_number("n", n)
@@ -79,6 +111,8 @@ def make_read(
         seed,
         field_names(fields),
         parse_where(where),
+        bool(distinct),
+        () if budget is None else tuple(parse_budget(budget).items()),
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks of the numbers that callers pass."""
+"""Checks of the numbers and names that callers pass."""
 
 import math
 import operator
@@ -23,6 +23,12 @@ def real_number(name: str, value: Any, most: float = math.inf) -> float:
         bounds = "of at least 0" if math.isinf(most) else f"from 0 to {most:g}"
         raise ConfigError(f"{name} must be a finite number {bounds}, got {value!r}")
     return float(value)
+
+
+def field_name(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ConfigError(f"{name} must be the name of an indexed field, got {value!r}")
+    return value
 
 
 def seconds_to_wait(timeout: Any) -> float:

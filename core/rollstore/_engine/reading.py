@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
@@ -15,19 +16,22 @@ from rollstore._engine.interface import Found
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
 from rollstore._format import entries
-from rollstore._format.entries_2 import Skip
+from rollstore._format.entries_2 import ExtendedClaim, Skip
 from rollstore._format.rules.deliveries import stale_rows
+from rollstore._format.state import budgets
 from rollstore._format.state.records import Records, shown_versions
-from rollstore._format.state.selections import Filter, Selection, for_lease
+from rollstore._format.state.selections import Filter, GroupSelection, Selection, for_lease
 from rollstore._format.state.subscriptions import READY
+from rollstore._format.state.variety import uniform_groups
 from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
 from rollstore._selection.decision import Status, explain, gives_up, least_units, status_of
+from rollstore._selection.field_values import refuse_text
 from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
 from rollstore._selection.sampling import for_sample, usable
-from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed
+from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed, require_indexed
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
 
@@ -75,15 +79,33 @@ class Reading:
                 continue
 
     def survey(self, read: Read) -> tuple[Selection, Status]:
-        """What the read may pick from now. For a lease, it first skips the stale records."""
-        if read.where or read.leasing:
-            self.prepare_notes(read.where)
-        wanted = (
-            self._for_sample(read) if read.subscription is None else self._for_lease(read, read.subscription)
-        )
-        state = self._replica.state
+        """What the read may pick from now. For a lease, it first skips what is stale or uniform."""
+        while True:
+            if read.where or read.leasing or self._replica.state.undescribed:
+                self.prepare_notes(read.where)
+            name = read.subscription
+            wanted = self._for_sample(read) if name is None else self._for_lease(read, name)
+            state = self._replica.state
+            _check_fields(read, state.settings.indexed)
+            if name is None or read.varied is None or not self._drop_uniform(read, read.varied, wanted):
+                break
         selection = read.unit.select(state.records, wanted, usable(state.records, read.min_version))
-        return selection, status_of(state, self._session.handle, read, int(selection.count()))
+        status = status_of(state, self._session.handle, read, int(selection.count()))
+        if budget := dict(read.budget):
+            anchors, status.fills_budget = budgets.oldest_within(selection, budget, read.n)
+            for field in budget:
+                refuse_text(state.records, field, selection.members(anchors)[0], "a budget")
+        return selection, status
+
+    def _drop_uniform(self, read: Read, field: str, wanted: Filter) -> bool:
+        """Even while the read waits, or they would fill the buffer. Returns whether there were any."""
+        records = self._replica.state.records
+        if not len(anchors := uniform_groups(GroupSelection(records, wanted), field)):
+            return False
+        claim = _claim_of(read, 0, 0)
+        claim.candidates = records.table.ids[anchors] if read.where else None
+        self._session.commit(claim)
+        return True
 
     def prepare_notes(self, where: Where) -> None:
         """Make sure that every record can be tested by these conditions."""
@@ -107,7 +129,7 @@ class Reading:
             if not read.where:
                 if not len(stale):
                     return for_lease(records, subscription)
-                self._session.commit(_claim_of(read, 0, 0))
+                self._session.commit(_plain_claim_of(read, 0, 0))
             elif state.format > 1 and len(stale := stale[matcher(records, read.where)(stale)]):
                 self._session.commit(Skip(name, records.table.ids[stale]))
             else:  # format 1 can skip only all stale records or none, and a read must not upgrade it
@@ -126,7 +148,10 @@ class Reading:
                 return max_uses - selection.combine(selection.records.uses, anchors, np.maximum).astype(int)  # type: ignore[no-any-return]
 
         rng = self.rng if read.seed is None else np.random.default_rng(read.seed)
-        return Source(selection, available, rng, self.own_uses, self._session.handle, read.leasing, allowance)
+        distinct, indexed = read.leasing or read.distinct, self._replica.state.settings.indexed
+        return Source(
+            selection, available, rng, self.own_uses, self._session.handle, distinct, allowance, indexed
+        )
 
     def _try_lease(self, read: Read, last_try: bool) -> Found | Status:
         session, picker = self._session, read.picker
@@ -153,7 +178,9 @@ class Reading:
             if read.where or not picker.oldest_first:
                 most = min(read.n * (1 if picker.sees_all else _CANDIDATES_PER_PICK), status.available)
                 picks = picker.pick(self.source(read, selection, status.available), most)
-                if len(picks.anchors) < least:
+                if read.budget:
+                    picks, status.fills_budget = _for_budget(selection, picks, dict(read.budget))
+                if len(picks.anchors) < least and not status.fills_budget:
                     status.available = len(picks.anchors)
                     return status
                 claim.candidates = selection.records.table.ids[picks.anchors]
@@ -309,7 +336,32 @@ class Reading:
         return batch
 
 
+def _check_fields(read: Read, indexed: tuple[str, ...]) -> None:
+    for field in read.picker.indexed_fields():
+        require_indexed("a strategy", field, indexed)
+    for field, _ in read.budget:
+        require_indexed("a budget", field, indexed, or_metadata=False)
+    if read.varied is not None:
+        require_indexed("Groups(varied=)", read.varied, indexed, or_metadata=False)
+
+
+def _for_budget(selection: Selection, picks: Picks, budget: budgets.Budget) -> tuple[Picks, bool]:
+    """Enough picks for the budget and some to spare, and whether they use it up."""
+    lengths = budgets.unit_lengths(selection, picks.anchors, budget)
+    count, used_up = budgets.fitting(lengths, budget)
+    return picks.first(count * _CANDIDATES_PER_PICK), used_up
+
+
 def _claim_of(read: Read, least: int, most: int) -> entries.Claim:
+    claim = _plain_claim_of(read, least, most)
+    if not read.budget and read.varied is None:
+        return claim
+    extended = ExtendedClaim(*msgspec.structs.astuple(claim))
+    extended.budget, extended.varied = dict(read.budget), read.varied
+    return extended
+
+
+def _plain_claim_of(read: Read, least: int, most: int) -> entries.Claim:
     assert read.subscription is not None and read.unit.leased_as is not None
     return entries.Claim(
         read.subscription, read.unit.leased_as, least, most, None if read.where else read.min_version

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from rollstore._config import shares
+from rollstore._format.state.dropping import DROP_REASONS
 from rollstore._format.state.records import KEPT, NO_VERSION, Records
 from rollstore._format.state.state import State
 from rollstore._format.state.subscriptions import ASIDE, DELAYED, LEASED, READY, WAITING, Subscription
@@ -37,7 +38,11 @@ def stats_of(state: State, name: str) -> dict[str, Any]:
             name: _counts(subscription) for name, subscription in records.subscriptions.items()
         },
         "marks": _marks(records),
-        "totals": msgspec.structs.asdict(state.totals),
+        "totals": msgspec.structs.asdict(state.totals) | {"filtered": state.filtered},
+        "dropped": {
+            name: dict.fromkeys(DROP_REASONS, 0) | each.dropped
+            for name, each in records.subscriptions.items()
+        },
         "settings": msgspec.json.decode(msgspec.json.encode(msgspec.structs.asdict(state.settings))),
     }
 

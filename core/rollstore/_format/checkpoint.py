@@ -36,6 +36,7 @@ class _Format2(msgspec.Struct, forbid_unknown_fields=True):
         str, tuple[dict[str, int], int, int]
     ]  # for each subscription: serials, last serial, last turn
     rewound: dict[str, np.ndarray]
+    filtered: int = 0
 
 
 class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -65,9 +66,10 @@ class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     next_group: int
     open_episodes: dict[int, list[tuple[Any, tuple[int, int]]]]
     intact_episodes: np.ndarray
-    # Two hints on which no rule depends. Release 0.1.0 ignores them, and leaves them out when it compacts.
+    # Hints on which no rule depends. Release 0.1.0 ignores them, and leaves them out when it compacts.
     creator: int = 0
     waste: np.ndarray | None = None  # pairs of a chunk's first id and the bytes in it that no record needs
+    dropped: dict[str, dict[str, int]] = {}  # for each subscription
     format_2: _Format2 | None = None
 
 
@@ -110,6 +112,7 @@ def dump(state: State) -> bytes:
         open_episodes={handle: list(keys.items()) for handle, keys in records.episodes.open.items()},
         intact_episodes=np.array(list(records.episodes.intact), np.int64),
         waste=_dump_waste(state),
+        dropped={name: each.dropped for name, each in records.subscriptions.items() if each.dropped},
         format_2=_dump_format_2(state) if state.format > 1 else None,
     )
     return entries.pack(image)
@@ -143,6 +146,8 @@ def _state_of(image: _Image) -> State:
     records.count, records.bytes, records.consumed = image.counts
     for name, counts in image.subscriptions.items():
         records.subscriptions[name].counts = counts if image.format_2 else [*counts, 0]
+    for name, dropped in image.dropped.items():
+        records.subscriptions[name].dropped = dropped
     groups.by_id, groups.next_id = image.groups, image.next_group
     groups.open = {image.groups[group_id].key: group_id for group_id in image.open_groups}
     groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
@@ -164,7 +169,14 @@ def _dump_format_2(state: State) -> _Format2:
     }
     rewound = {name: each.rewound for name, each in subscriptions.items()}
     return _Format2(
-        chunks.parts, chunks.next_part, list(chunks.layers), state.updates, state.undescribed, marks, rewound
+        chunks.parts,
+        chunks.next_part,
+        list(chunks.layers),
+        state.updates,
+        state.undescribed,
+        marks,
+        rewound,
+        filtered=state.filtered,
     )
 
 
@@ -172,6 +184,7 @@ def _load_format_2(state: State, added: _Format2, columns: Container[str]) -> No
     """It also makes the columns that format 1 lacks, so that they can be filled."""
     chunks, records = state.chunks, state.records
     state.format, state.updates, state.undescribed = 2, added.updates, added.undescribed
+    state.filtered = added.filtered
     chunks.parts, chunks.next_part = added.parts, added.next_part
     if "part" in columns:
         chunks.moved_pointers()

@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from rollstore._format.entries import Ack, ChunkLength, Entry, GiveBack, Write, is_int64, require
+from rollstore._format.entries import Ack, ChunkLength, Claim, Entry, GiveBack, Write, is_int64, require
 from rollstore._format.notes import Notes
 
 # Flags for a step that does not simply follow the last one that was written under its episode's key.
@@ -160,3 +160,17 @@ class Rewind(_Entry2, tag=26):
     subscription: str
     name: str | None
     max_version: int | None
+
+
+class ExtendedClaim(Claim, tag=27):
+    """A claim that goes by indexed fields: their lengths fit `budget`, and its groups differ in `varied`."""
+
+    budget: dict[str, Annotated[float, msgspec.Meta(gt=0)]] = msgspec.field(default_factory=dict)
+    varied: str | None = None
+
+    def needs_format(self) -> int:
+        return 2
+
+    def check(self) -> None:
+        super().check()
+        require(self.varied is None or self.unit == "groups", "units")

@@ -81,7 +81,7 @@ def _set_aside_without(state: State, lost: dict[str, np.ndarray]) -> int:
     state.undescribed, state.format = records.configure(state.settings), 2
     for name in records.subscriptions:  # end all leases first, since a leased record cannot be set aside
         marks.rewind(state, EntryId(0, 0), Rewind(name, None, None))
-    records.set_aside(incomplete)
+    records.set_aside(incomplete, "lacking_fields")
     state.settle(incomplete)
     return len(incomplete)
 

@@ -28,6 +28,7 @@ class Status(msgspec.Struct, gc=False):
     leased: int = 0
     waiting: int = 0  # for fields
     own_leases: int = 0
+    fills_budget: int = 0  # whether the available units use up the read's budget
     shards: int = 1
 
 
@@ -73,9 +74,14 @@ def least_units(read: Read, status: Status, last_try: bool) -> int:
     """The fewest units that the read accepts now, or 0 if it cannot be served now."""
     if read.leasing:
         least = 1 if status.stream != "open" or (read.partial and last_try) else read.n
-        return least if status.available >= least else 0
+        least = min(least, _most_at_once(read, status)) if read.budget else least
+        return least if status.available >= least or status.fills_budget else 0
     allowed = status.size >= status.min_size and not status.samples_ahead
     return read.n if allowed and status.available >= (1 if read.may_repeat else read.n) else 0
+
+
+def _most_at_once(read: Read, status: Status) -> int:
+    return min(status.capacity or read.n, (read.unit.noun == "groups" and status.max_groups) or read.n)
 
 
 def has_ended(status: Status) -> bool:
@@ -97,8 +103,7 @@ def gives_up(read: Read, status: Status, name: str, timed_out_after: float | Non
         raise EndOfStream(f"{name!r} has nothing more to give, and its stream has ended")
     if read.partial:
         return timed_out_after is not None
-    most = min(status.capacity or read.n, (read.unit.noun == "groups" and status.max_groups) or read.n)
-    if read.n > most and not read.may_repeat:
+    if read.n > (most := _most_at_once(read, status)) and not read.may_repeat and not read.budget:
         raise ConfigError(
             f"{name!r} holds at most {most} {read.unit.noun}, so it can never give {read.n} at once"
         )
@@ -128,6 +133,8 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
         f"{status.delayed} records are delayed": status.delayed,
         f"{status.waiting} records wait for fields": status.waiting,
         "counting those that match where=": read.where,
+        f"counting those that differ in {read.varied!r}": read.varied is not None,
+        "they do not use up the budget": read.budget and status.available,
         f"counting from version {read.min_version}": read.min_version is not None,
         f"{status.waiting_writes} writes wait for room": status.waiting_writes,
     }

@@ -1,12 +1,14 @@
 """How each strategy picks. All but a user's own pick through an index."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
 
 from rollstore._base.errors import ConfigError, RecordError
 from rollstore._format.state.records import shown_versions
+from rollstore._selection.field_values import IndexedFields
 from rollstore._selection.mass_tree import MassTree
 from rollstore._selection.picking import Picker, Picks, Source, random_ranks
 from rollstore._tables.indexes import PRIORITY, USES
@@ -35,7 +37,7 @@ class NewestFirst(Picker, frozen=True):
         return np.zeros(len(ids)), -ids
 
 
-class _Random(Picker, frozen=True):
+class RandomPicker(Picker, frozen=True):
     random: ClassVar[bool] = True
 
     def merge_keys(self, source: Source, picks: Picks, ids: np.ndarray) -> Keys:
@@ -48,7 +50,7 @@ class _Random(Picker, frozen=True):
             return (source.rng.exponential(size=len(ids)) / left).cumsum(), ids
 
 
-class EvenOdds(_Random, frozen=True):
+class EvenOdds(RandomPicker, frozen=True):
     def pick(self, source: Source, n: int) -> Picks:
         count = source.available
         if source.allowance is not None:
@@ -60,7 +62,7 @@ class EvenOdds(_Random, frozen=True):
         return Picks(source.selection.nth(ranks), 1 / count)
 
 
-class ByMass(_Random, frozen=True):
+class ByMass(RandomPicker, frozen=True):
     alpha: float
     beta: float
     eps: float
@@ -129,6 +131,14 @@ class Candidates:
     priorities: np.ndarray
     versions: np.ndarray
     uses: np.ndarray
+    fields: Mapping[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    """Each indexed field as `Sorted` sees it, with NaN where a unit has no value. Use it only in `pick`."""
+
+    def matches(self, where: Mapping[str, Any]) -> np.ndarray:
+        """A mask of the units that meet these conditions, as for `where=`. It also tests text."""
+        if not isinstance(self.fields, IndexedFields):
+            raise ConfigError("only the candidates that a buffer gives to a strategy can be matched")
+        return self.fields.matches(where)
 
 
 class UsersOwn(Picker, frozen=True):
@@ -145,7 +155,11 @@ class UsersOwn(Picker, frozen=True):
         arrays = (records.table.ids[anchors], source.priorities(anchors), versions, source.uses(anchors))
         for array in arrays:
             array.flags.writeable = False
-        picks = np.asarray(self.strategy.pick(Candidates(*arrays), n, source.rng))
+        ids, priorities, versions, uses = arrays
+        candidates = Candidates(
+            ids, priorities, versions, uses, IndexedFields(selection, anchors, source.indexed)
+        )
+        picks = np.asarray(self.strategy.pick(candidates, n, source.rng))
         name = type(self.strategy).__name__
         if not picks.size:
             return Picks(anchors[:0])
@@ -158,7 +172,9 @@ class UsersOwn(Picker, frozen=True):
             )
         rows, times = np.unique(anchors[picks], return_counts=True)
         if source.distinct and times.max() > 1:
-            raise ConfigError(f"{name}.pick returned a candidate twice, which a lease does not allow")
+            raise ConfigError(
+                f"{name}.pick returned a candidate twice, which a lease or a distinct sample does not allow"
+            )
         if source.allowance is not None and (times > source.allowance(rows)).any():
             raise ConfigError(f"{name}.pick returned a candidate more often than max_uses allows")
         return Picks(anchors[picks])

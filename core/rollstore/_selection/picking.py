@@ -28,6 +28,10 @@ class Picks(msgspec.Struct):
     probabilities: np.ndarray | float | None = None
     weights: np.ndarray | None = None
 
+    def first(self, n: int) -> "Picks":
+        odds = self.probabilities[:n] if isinstance(self.probabilities, np.ndarray) else self.probabilities
+        return Picks(self.anchors[:n], odds, None if self.weights is None else self.weights[:n])
+
 
 class Source(msgspec.Struct):
     selection: Selection
@@ -38,6 +42,7 @@ class Source(msgspec.Struct):
     distinct: bool
     allowance: Allowance | None = None
     """How often each anchor may still be drawn, where `max_uses` limits that."""
+    indexed: tuple[str, ...] = ()
 
     def priorities(self, anchors: np.ndarray) -> np.ndarray:
         return self.selection.combine(self.selection.records.priority, anchors, np.maximum)
@@ -56,7 +61,11 @@ class Source(msgspec.Struct):
         try:
             while len(picked) < n and tree.total > 0:
                 rows = tree.locate(self.rng.random(n - len(picked)) * tree.total)
-                allowed = [1] * len(rows) if self.allowance is None else self.allowance(rows).tolist()
+                allowed = (
+                    [1] * len(rows)
+                    if self.distinct or self.allowance is None
+                    else self.allowance(rows).tolist()
+                )
                 for row, most in zip(rows.tolist(), allowed, strict=True):
                     if times[row] < most:
                         times[row] += 1
@@ -75,6 +84,10 @@ class Picker(msgspec.Struct, frozen=True):
     random: ClassVar[bool] = False
     oldest_first: ClassVar[bool] = False  # then a claim need not name its records
     sees_all: ClassVar[bool] = False  # a user's own: it is shown every candidate, and may pick too few
+
+    def indexed_fields(self) -> tuple[str, ...]:
+        """Those that it picks by."""
+        return ()
 
     def pick(self, source: Source, n: int) -> Picks:
         """Unless it draws with replacement, `n` is at most `source.available`."""

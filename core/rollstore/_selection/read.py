@@ -5,7 +5,7 @@ import msgspec
 from rollstore._records.projection import Fields
 from rollstore._selection.pickers import EvenOdds
 from rollstore._selection.picking import Picker
-from rollstore._selection.units import Unit
+from rollstore._selection.units import Unit, WholeGroups
 from rollstore._selection.where import EVERYTHING, Where
 
 
@@ -21,6 +21,8 @@ class Read(msgspec.Struct, frozen=True):
     seed: int | None = None  # in place of the handle's random state
     fields: Fields = None
     where: Where = EVERYTHING
+    distinct: bool = False  # of a sample; a lease always is
+    budget: tuple[tuple[str, float], ...] = ()  # of a lease
 
     @property
     def leasing(self) -> bool:
@@ -29,7 +31,14 @@ class Read(msgspec.Struct, frozen=True):
     @property
     def may_repeat(self) -> bool:
         """Whether it may get a unit more than once, so that one unit can be enough."""
-        return self.subscription is None and (self.picker.random or self.picker.sees_all)
+        return (
+            self.subscription is None and not self.distinct and (self.picker.random or self.picker.sees_all)
+        )
+
+    @property
+    def varied(self) -> str | None:
+        """The field in which the members of its groups must differ."""
+        return self.unit.varied if isinstance(self.unit, WholeGroups) else None
 
     @property
     def is_plain_sample(self) -> bool:

@@ -10,6 +10,7 @@ from rollstore._base.errors import RecordError
 from rollstore._format.entries import UnitName
 from rollstore._format.state.records import Records
 from rollstore._format.state.selections import SELECTIONS, Filter, Mask, Selection
+from rollstore._format.state.variety import VariedGroups
 from rollstore._records.column_set import ColumnSet, Matching
 from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
 from rollstore._records.flags import END_FLAGS, flag, may_mark_an_end, unread_flags
@@ -52,8 +53,14 @@ class Unit(msgspec.Struct, frozen=True):
 
 
 class WholeGroups(Unit, frozen=True):
+    varied: str | None = None
     noun: ClassVar[str] = "groups"
     leased_as: ClassVar[UnitName | None] = "groups"
+
+    def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
+        if self.varied is None:
+            return super().select(records, filter, usable)
+        return VariedGroups(records, filter, self.varied)
 
 
 class WholeEpisodes(Unit, frozen=True):

@@ -84,11 +84,14 @@ def _plain(value: Any) -> Any:
 
 def check_indexed(where: Where, indexed: tuple[str, ...]) -> None:
     for field, _, _ in where:
-        if field not in indexed and field not in _METADATA:
-            choices = ", ".join(map(repr, (*indexed, *_METADATA)))
-            raise ConfigError(
-                f"where cannot choose by {field!r}, only by {choices}: add it to the setting indexed"
-            )
+        require_indexed("where", field, indexed)
+
+
+def require_indexed(user: str, field: str, indexed: tuple[str, ...], or_metadata: bool = True) -> None:
+    known = (*indexed, *_METADATA) if or_metadata else indexed
+    if field not in known:
+        choices = f", only by {', '.join(map(repr, known))}" if known else ""
+        raise ConfigError(f"{user} cannot choose by {field!r}{choices}: add it to the setting indexed")
 
 
 def matcher(records: Records, where: Where) -> Mask:

@@ -10,6 +10,7 @@ from rollstore._engine.interface import Command
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._format.rules import room
+from rollstore._format.state.budgets import unit_lengths
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.decision import Status, least_units
 from rollstore._selection.picking import Picker, Picks, Source
@@ -24,6 +25,7 @@ class RankedPicks(NamedTuple):
     ids: np.ndarray
     probabilities: np.ndarray | None
     weights: np.ndarray | None
+    lengths: np.ndarray | None = None  # with a budget, [units, fields]
 
 
 class ShardStatus(NamedTuple):
@@ -62,7 +64,8 @@ class Survey(Command[ShardStatus]):
         picks = picker.pick(source, min(read.n, status.available))
         ids = selection.records.table.ids[picks.anchors]
         odds = None if picks.probabilities is None else np.broadcast_to(picks.probabilities, len(ids))
-        ranked = RankedPicks(*picker.merge_keys(source, picks, ids), ids, odds, picks.weights)
+        lengths = unit_lengths(selection, picks.anchors, dict(read.budget)) if read.budget else None
+        ranked = RankedPicks(*picker.merge_keys(source, picks, ids), ids, odds, picks.weights, lengths)
         return ShardStatus(status, ranked, *picker.masses(source))
 
 
@@ -79,7 +82,8 @@ class Draw(Command[ColumnSet | None]):
         if least_units(read, status, last_try=False):
             with contextlib.suppress(RecordsRemoved):
                 picks = read.picker.pick(reading.source(read, selection, status.available), read.n)
-                return reading.deliver_sample(read, selection, picks)
+                if len(picks.anchors) == read.n:
+                    return reading.deliver_sample(read, selection, picks)
         return None
 
 

@@ -10,9 +10,11 @@ import numpy as np
 from rollstore._base.errors import ConfigError, EndOfStream, RollstoreError, WaitTimeoutError, WriterLostError
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.interface import Found
+from rollstore._format.state.budgets import fitting
 from rollstore._records.column_set import ColumnSet, no_records
 from rollstore._records.numbering import renumbered
 from rollstore._selection.decision import combined, explain, gives_up, least_units
+from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
 from rollstore._service.remote import RemoteEngine
 from rollstore._sharding.commands import Chosen, Draw, ShardStatus, Survey
@@ -38,6 +40,8 @@ class ShardedReading:
             last_try = not deadline.left
             shards = yield from together(shard.connection.call(Survey(read)) for shard in self._shards)
             status = combined([shard.status for shard in shards])
+            if read.budget and status.available:
+                status.fills_budget = _winners(shards, read)[1]
             if least_units(read, status, last_try):
                 found = yield from (self._claim if read.leasing else self._draw)(read, shards)
                 if found is not None:  # or else another reader was faster
@@ -52,11 +56,15 @@ class ShardedReading:
             masses = np.array([shard.mass for shard in shards])
             owners = rng.choice(len(shards), read.n, p=masses / masses.sum())
         else:
-            owners = _winners(shards, read.n)
+            owners = _winners(shards, read)[0]
         counts, seeds = _counts(owners), rng.integers(2**62, size=len(shards)).tolist()
         parts = yield from together(
             self._shards[shard].connection.call(
-                Draw(msgspec.structs.replace(read, n=count, seed=seeds[shard]))
+                Draw(
+                    msgspec.structs.replace(
+                        read, n=count, seed=seeds[shard], picker=_picker(read, shards[shard], count)
+                    )
+                )
             )
             for shard, count in counts.items()
         )
@@ -69,16 +77,14 @@ class ShardedReading:
         leases: dict[int, Any] = {}
 
         def claim(shard: int, count: int) -> Steps[ColumnSet | None]:
-            picker, picks = read.picker, shards[shard].picks
-            if picks is not None and picks.weights is not None:
-                picker = Chosen(picks, count)  # a new draw would skew the odds
+            picker = _picker(read, shards[shard], count)
             part = msgspec.structs.replace(read, n=count, partial=False, picker=picker)
             with contextlib.suppress(WaitTimeoutError, EndOfStream, WriterLostError):
                 leases[shard], batch = yield from self._shards[shard].read(part, 0)
                 return batch if len(batch.unit_offsets()) - 1 == count else None
             return None
 
-        owners = _winners(shards, read.n)
+        owners = _winners(shards, read)[0]
         counts = _counts(owners)
         try:
             batches = yield from together(claim(shard, count) for shard, count in counts.items())
@@ -98,12 +104,23 @@ def _counts(owners: np.ndarray) -> dict[int, int]:
     return {shard: count for shard, count in enumerate(np.bincount(owners).tolist()) if count}
 
 
-def _winners(shards: list[ShardStatus], n: int) -> np.ndarray:
-    """The shard of each of the best `n` picks."""
+def _picker(read: Read, shard: ShardStatus, count: int) -> Picker:
+    """The shard's own picks where new ones would skew the odds, or might not fit the budget."""
+    picks = shard.picks
+    return Chosen(picks, count) if picks and (picks.weights is not None or read.budget) else read.picker
+
+
+def _winners(shards: list[ShardStatus], read: Read) -> tuple[np.ndarray, bool]:
+    """The shard of each of the best picks that the read has room for, and whether they use up its budget."""
     picks = {index: shard.picks for index, shard in enumerate(shards) if shard.picks is not None}
     owners = np.concatenate([np.full(len(each.ids), shard) for shard, each in picks.items()])
     ranks, ties = (np.concatenate([each[field] for each in picks.values()]) for field in (0, 1))
-    return owners[np.lexsort((ties, ranks))[:n]]
+    best = np.lexsort((ties, ranks))[: read.n]
+    if not read.budget:
+        return owners[best], False
+    lengths = np.concatenate([each.lengths for each in picks.values() if each.lengths is not None])
+    count, used_up = fitting(lengths[best], dict(read.budget))
+    return owners[best[:count]], used_up
 
 
 def _merged(

@@ -6,7 +6,7 @@ from rollstore._format import entries, entries_2
 from rollstore._format.rules import writes
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import Records
-from rollstore._format.state.selections import SELECTIONS, for_lease, older_than
+from rollstore._format.state.selections import SELECTIONS, Selection, for_lease, older_than
 from rollstore._format.state.state import EntryId, Holding, Outcome, Refusal, State
 from rollstore._format.state.subscriptions import ASIDE, DELAYED, DONE, LEASED, READY, WAITING, Subscription
 from rollstore._tables.indexes import PRESENCE, STATUS, USES
@@ -22,18 +22,36 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
     subscription = records.subscriptions.get(entry.subscription)
     if subscription is None:
         return Refusal.VOID
+    prepare_claim(state, subscription, entry)
+    selection = SELECTIONS[entry.unit](records, for_lease(records, subscription))
+    anchors = first_free(selection, entry)
+    if len(anchors) < max(entry.least, 1):
+        return Refusal.VOID
+    return hand_over(state, entry_id, subscription, selection, anchors)
+
+
+def prepare_claim(state: State, subscription: Subscription, entry: entries.Claim) -> None:
+    """Skip the stale records, whether or not the claim then succeeds."""
+    records = state.records
     if entry.min_version is not None:
         _drop_stale(state, subscription, stale_rows(records, subscription, entry.min_version))
     if len(subscription.rewound):  # only to keep the list short
         subscription.rewound = records.table.ids[subscription.rewound_rows()]
-    selection = SELECTIONS[entry.unit](records, for_lease(records, subscription))
+
+
+def first_free(selection: Selection, entry: entries.Claim) -> np.ndarray:
+    """Up to `most` anchors: the first candidates that are still free, or without any the oldest."""
     if entry.candidates is None:
-        anchors = selection.oldest(entry.most)
-    else:
-        anchors = records.table.find_living(entry.candidates)
-        anchors = anchors[selection.eligible(anchors)][: entry.most]
-    if len(anchors) < max(entry.least, 1):
-        return Refusal.VOID
+        return selection.oldest(entry.most)
+    anchors = selection.records.table.find_living(entry.candidates)
+    return anchors[selection.eligible(anchors)][: entry.most]  # type: ignore[no-any-return]
+
+
+def hand_over(
+    state: State, entry_id: EntryId, subscription: Subscription, selection: Selection, anchors: np.ndarray
+) -> int:
+    """Lease these units to the entry's handle, and return how many they are."""
+    records = state.records
     rows, unit_sizes = selection.members(anchors)
     held = Holding(subscription.name, records.table.ids_of(rows), unit_sizes)
     state.handles[entry_id.handle].leases[entry_id.sequence] = held
@@ -43,7 +61,7 @@ def claim(state: State, entry_id: EntryId, entry: entries.Claim) -> Outcome:
     if subscription.marks is not None:
         subscription.marks.give_turns(rows)
     state.totals.leased += len(rows)
-    state.leases_single_records |= entry.unit == "records"
+    state.leases_single_records |= selection.shape == "records"
     return len(anchors)
 
 
@@ -75,7 +93,8 @@ def _drop_stale(state: State, subscription: Subscription, rows: np.ndarray) -> N
         group = records.groups.by_id[group_id]
         if group.missing and subscription.name not in group.stale_for:
             group.stale_for.append(subscription.name)
-    rows = records.change_status(subscription, records.groups.with_mates(rows), (READY, WAITING), DONE)
+    with records.dropping("stale"):
+        rows = records.change_status(subscription, records.groups.with_mates(rows), (READY, WAITING), DONE)
     state.totals.stale += len(rows)
     state.settle(rows)
 
@@ -145,7 +164,8 @@ def _fail(state: State, subscription: Subscription, rows: np.ndarray) -> np.ndar
     subscription.failures.array()[rows] += 1
     state.totals.failed += len(rows)
     hopeless = subscription.failures[rows] >= (state.settings.max_deliveries or np.inf)
-    state.records.set_status(subscription, rows[hopeless], LEASED, ASIDE)
+    with state.records.dropping("failed"):
+        state.records.set_status(subscription, rows[hopeless], LEASED, ASIDE)
     state.settle(rows[hopeless])
     return rows[~hopeless]
 
@@ -183,7 +203,8 @@ def _remove_spent(state: State, rows: np.ndarray) -> None:
     """A record that has reached `max_uses` leaves, unless it is leased."""
     records = state.records
     spent = records.uses[rows] >= (state.settings.max_uses or np.inf)
-    records.retire(rows[spent & ~records.with_status(rows, LEASED)])
+    with records.dropping("used_up"):
+        records.retire(rows[spent & ~records.with_status(rows, LEASED)])
 
 
 def prioritize(state: State, entry_id: EntryId, entry: entries.Prioritize) -> Outcome:
@@ -200,7 +221,8 @@ def delete(state: State, entry_id: EntryId, entry: entries.Delete) -> Outcome:
     """Remove records, leased or not. Gives how many there were."""
     rows = np.unique(state.records.table.find_living(entry.ids))
     count = int(np.count_nonzero(state.records.present(rows)))
-    state.records.remove(rows)
+    with state.records.dropping("deleted"):
+        state.records.remove(rows)
     return count
 
 
@@ -210,7 +232,7 @@ def time_out_groups(state: State, entry_id: EntryId, entry: entries.TimeOutGroup
     for group_id in filter(records.groups.is_open, entry.groups):
         rows = records.table.find(records.groups.by_id[group_id].ids)
         records.groups.close(group_id)
-        records.set_aside(rows)
+        records.set_aside(rows, "incomplete")
         state.settle(rows)
     return 0
 

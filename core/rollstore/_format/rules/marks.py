@@ -129,7 +129,8 @@ def _discard_newer(state: State, entry_id: EntryId, subscription: Subscription, 
     rows = rows[(records.version[rows] > max_version) & (records.version[rows] != NO_VERSION)]
     _forget_keys(state, records.table.ids[rows])
     group_ids = records.groups.ids_in(rows)
-    state.settle(records.change_status(subscription, records.groups.with_mates(rows), unread, ASIDE))
+    with records.dropping("discarded"):
+        state.settle(records.change_status(subscription, records.groups.with_mates(rows), unread, ASIDE))
     deliveries.time_out_groups(state, entry_id, entries.TimeOutGroups(group_ids))
     for parked, write in list(state.parked.items()):
         if (

@@ -6,7 +6,7 @@ from typing import Any
 from rollstore._format import entries, entries_2
 from rollstore._format.entries import chunk_keys
 from rollstore._format.headers import Header
-from rollstore._format.rules import deliveries, handles, marks, updates, upkeep, writes
+from rollstore._format.rules import choosing, deliveries, handles, marks, updates, upkeep, writes
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 
 
@@ -71,4 +71,5 @@ _RULES: dict[type, Callable[[State, EntryId, Any], Outcome]] = {
     entries_2.Mark: marks.mark,
     entries_2.Unmark: marks.unmark,
     entries_2.Rewind: marks.rewind,
+    entries_2.ExtendedClaim: choosing.claim,
 }

@@ -75,7 +75,8 @@ def _evicts_from_the_front(state: State) -> bool:
 def _evict(state: State, rows: Rows, writer: int) -> None:
     state.observer.evicting(writer, rows)
     state.totals.evicted += count_of(rows)
-    state.records.retire(rows)
+    with state.records.dropping("evicted"):
+        state.records.retire(rows)
 
 
 def evict_late_members(state: State, group_ids: list[int], writer: int) -> None:

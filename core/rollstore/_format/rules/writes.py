@@ -126,7 +126,7 @@ def _store(
     group_ids = join_groups(state, listed(rows), entry.groups, entry.group_sizes) if entry.groups else []
     if entry.set_aside is not None:
         lacking = listed(rows)[entry.set_aside]
-        records.set_aside(lacking)
+        records.set_aside(lacking, "lacking_fields")
         state.settle(lacking)
     if group_ids:
         _share_fate(state, group_ids, entry_id.handle)
@@ -175,16 +175,18 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
         if state.settings.required_fields:  # or the other members would take up room and never be read
             members = records.table.find(group.ids)
             if records.with_status(members, ASIDE).any():
-                records.set_aside(members)
+                records.set_aside(members, "lacking_fields")
                 state.settle(members)
         for subscription in map(records.subscriptions.__getitem__, state.settings.wait_for):
             members = records.table.find(group.ids)
             if subscription.has(members, ASIDE).any():
-                state.settle(records.change_status(subscription, members, (READY, WAITING), ASIDE))
+                with records.dropping("lacking_fields"):
+                    state.settle(records.change_status(subscription, members, (READY, WAITING), ASIDE))
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
             members = records.table.find(group.ids)
             earlier = subscription.having(members, DONE)
-            late = records.change_status(subscription, members, (READY, WAITING), DONE)
+            with records.dropping("stale"):
+                late = records.change_status(subscription, members, (READY, WAITING), DONE)
             if (marks := subscription.marks) is not None:
                 # They count as skipped when their group was, so no rewind brings back half a group.
                 marks.done_after[late] = marks.done_after[earlier].max(initial=0)

@@ -6,6 +6,7 @@ import numpy as np
 
 from rollstore._format.notes import Notes
 from rollstore._format.settings import Settings
+from rollstore._format.state.dropping import Dropping, DropReason
 from rollstore._format.state.episodes import EpisodeLinks
 from rollstore._format.state.groups import GroupTable
 from rollstore._format.state.noted import NotedField
@@ -218,10 +219,15 @@ class Records:
                 self.set_status(subscription, some, status, new)
         return np.concatenate([some for _, some in found])
 
-    def set_aside(self, rows: np.ndarray) -> None:
+    def dropping(self, reason: DropReason) -> Dropping:
+        """Put it around every change by which records stop being unread without an acknowledgement."""
+        return Dropping(self.subscriptions.values(), reason)
+
+    def set_aside(self, rows: np.ndarray, reason: DropReason) -> None:
         """Set the rows aside for each subscription that has neither leased nor finished them."""
-        for subscription in self.subscriptions.values():
-            self.change_status(subscription, rows, (READY, DELAYED, WAITING), ASIDE)
+        with self.dropping(reason):
+            for subscription in self.subscriptions.values():
+                self.change_status(subscription, rows, (READY, DELAYED, WAITING), ASIDE)
 
     def stranded(self, rows: np.ndarray) -> np.ndarray:
         """Those of the rows that wait for a field, while no subscription has them to work on."""
@@ -232,7 +238,8 @@ class Records:
         changed = [NO_ROWS]
         for subscription in self.waiting_subscriptions():
             mates = self.groups.with_mates(subscription.having(rows, WAITING))
-            changed.append(self.change_status(subscription, mates, (READY, WAITING), ASIDE))
+            with self.dropping("lacking_fields"):
+                changed.append(self.change_status(subscription, mates, (READY, WAITING), ASIDE))
         return np.unique(np.concatenate(changed))
 
     def waiting_subscriptions(self) -> Iterator[Subscription]:

@@ -125,6 +125,7 @@ class State:
         self.leases_single_records = False
         self.ratio_start = (0, 0)  # totals written and sampled when samples_per_insert was set
         self.updates = 0  # how many there have been
+        self.filtered = 0  # records of uniform groups; a total that format 1 lacks
         self.undescribed = False  # whether some records lack the notes that the settings ask for
         self.checkpoint_covers = 0
         self.checkpoint_keys: list[str] = []
@@ -142,7 +143,7 @@ class State:
     @property
     def progress(self) -> int:
         """Grows with everything that could be the supplying of a field, or the first half of that."""
-        return self.updates + self.totals.acknowledged + self.totals.stale
+        return self.updates + self.totals.acknowledged + self.totals.stale + self.filtered
 
     def samples_owed(self) -> float:
         """How far the readers are behind `samples_per_insert`."""

@@ -53,6 +53,7 @@ class Subscription:
         self.status = table.column(f"status:{name}", np.uint8, READY)
         self.failures = table.column(f"failures:{name}", np.int32)
         self.counts = [0] * 6  # of living records, by status; DONE is not kept up
+        self.dropped: dict[str, int] = {}  # by reason; no rule depends on it
         self.waits_for: tuple[str, ...] = ()
         self.marks: Marks | None = None
         self.rewound = NO_ROWS  # the ids that the last rewind brought back, in the order to deliver them in
@@ -66,6 +67,11 @@ class Subscription:
         self.counts[new] += count
         if new == READY and count:
             self._cursor = (self._cursor[0], min(self._cursor[1], int(listed(rows).min())))
+
+    def unread_or_dropped(self) -> int:
+        """How many records it has yet to finish with, and how many it was ever denied."""
+        counts = self.counts
+        return counts[READY] + counts[LEASED] + counts[DELAYED] + counts[WAITING] + sum(self.dropped.values())
 
     def having(self, rows: np.ndarray, *statuses: int) -> np.ndarray:
         """Those of the rows that have one of these statuses."""

@@ -24,8 +24,10 @@ def check_state(state: State) -> None:
         state.position,
         state.revision,
         state.updates,
+        state.filtered,
         *msgspec.structs.astuple(state.totals),
     ]
+    counters += [count for each in records.subscriptions.values() for count in each.dropped.values()]
     counters += [count for subscription in records.subscriptions.values() for count in subscription.counts]
     require(all(abs(counter) < MOST_IDS for counter in counters) and state.revision > 0, "counters")
     require((np.diff(ids, prepend=-1, append=state.next_id) > 0).all(), "ids")

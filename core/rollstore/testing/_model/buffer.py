@@ -203,7 +203,7 @@ class Model:
         self.stream = "open"
         self.acquisitions = 0
         self.totals = dict.fromkeys(
-            ["written", "leased", "acknowledged", "failed", "stale", "evicted", "sampled"], 0
+            ["written", "leased", "acknowledged", "failed", "stale", "evicted", "sampled", "filtered"], 0
         )
         self.evicted: list[int] = []
         self.ratio_inserts = 0  # since samples_per_insert was set

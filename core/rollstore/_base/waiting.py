@@ -50,7 +50,7 @@ class Changes:
 
 class UntilChange:
     def __init__(self, changes: Changes, seconds: float) -> None:
-        self._changes, self._seen, self._seconds = changes, changes.count, max(seconds, 0)
+        self._changes, self._seen, self.seconds = changes, changes.count, max(seconds, 0)
 
     def _enlist(self, wake: Callable[[], None]) -> bool:
         with signals.deferred:
@@ -63,7 +63,7 @@ class UntilChange:
         wake = functools.partial(woken.put, None)
         try:
             if self._enlist(wake):
-                woken.get(timeout=self._seconds)
+                woken.get(timeout=self.seconds)
         except queue.Empty:
             pass
         finally:
@@ -76,7 +76,7 @@ class UntilChange:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(event.set)
 
-        timer = loop.call_later(self._seconds, event.set)
+        timer = loop.call_later(self.seconds, event.set)
         try:
             if self._enlist(wake):
                 await event.wait()

@@ -1,7 +1,7 @@
 """The replica of a buffer in shared or durable storage. It learns everything by replaying the log."""
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk
 
 Page = Sequence[tuple[int, bytes]]
+Encoded = tuple[bytes, dict[str, Chunk]]
+"""A header with its chunks."""
 
 
 class LoggedReplica(Replica):
@@ -41,6 +43,8 @@ class LoggedReplica(Replica):
             StoredPayloads, backend=backend, caller=caller, cache_bytes=cache_bytes, lends=served
         )
         self.payloads = self._new_payloads(self.state)
+        self.store_together: Callable[[list[Encoded]], None] | None = None  # a server's group commit
+        self._served = served
         self._last_header = b""
         self._torn = False  # replay was interrupted, so the state cannot be trusted
         self._gives_long_pages = False
@@ -60,11 +64,7 @@ class LoggedReplica(Replica):
         self._own = EntryId(header.handle, header.sequence)
         keyed = dict(zip(chunk_keys(*self._own, len(chunks)), chunks, strict=True))
         version = max(self.state.format, header.entry.needs_format(), least_version)
-        data = encode_header(header, version)
-        while (page := self._send(data, keyed)) is None:
-            self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
-        self._gives_long_pages |= len(page) > 1
-        self._follow(page, until=data)
+        (self.store_together or self.store)([(encode_header(header, version, self._served), keyed)])
         handle = self.state.handles.get(header.handle)
         if handle is not None and handle.sequence == header.sequence:
             return handle.outcome
@@ -74,18 +74,30 @@ class LoggedReplica(Replica):
             return Refusal.OUTDATED
         raise CorruptionError(f"{self.caller.label}: the log lacks an entry that was just appended to it")
 
-    def _send(self, data: bytes, chunks: dict[str, Chunk]) -> Page | None:
+    @property
+    def known(self) -> tuple[int, bytes]:
+        """The last header that was applied, with its position."""
+        return self.state.position, self._last_header
+
+    def store(self, encoded: list[Encoded]) -> None:
+        while (page := self._send(encoded)) is None:
+            self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
+        self._gives_long_pages |= len(page) > 1
+        self._follow(page, until=encoded[-1][0])
+
+    def _send(self, encoded: list[Encoded]) -> Page | None:
+        if len(encoded) > 1:
+            return self.caller.call(self.backend.append_many, self.known, encoded, PAGE)
         if not self.state.position:
-            return self.caller.call(self.backend.append_and_read, data, chunks, 0, PAGE)
-        known = (self.state.position, self._last_header)
-        return self.caller.call(self.backend.append_after, known, data, chunks, PAGE)
+            return self.caller.call(self.backend.append_and_read, *encoded[0], 0, PAGE)
+        return self.caller.call(self.backend.append_after, self.known, *encoded[0], PAGE)
 
     def restore(self, snapshot: Snapshot, next_header: NextHeader) -> bool:
         return uploading.upload(self, snapshot, next_header, self.append)
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         try:
-            return self.payloads.gather(rows, fields, cache)
+            return super().gather(rows, fields, cache)
         except MissingChunk as missing:
             self.sync()
             if missing.key in self.state.chunks.bytes_by_key():
@@ -208,7 +220,7 @@ class LoggedReplica(Replica):
             size, self._torn = state.chunks.stored_bytes, True
             self._apply(header, version)
             self._last_header, self._torn = data, False
-            own = (header.handle, header.sequence) == self._own
+            own = (header.handle, header.sequence) == self._own or header.handle in self.on_expiry
             if own:
                 self._own_position = position
             if type(entry) is Checkpoint:

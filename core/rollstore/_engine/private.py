@@ -3,7 +3,8 @@
 from rollstore._base.errors import CorruptionError
 from rollstore._engine.replica import NextHeader, Replica
 from rollstore._engine.timers import Timers
-from rollstore._format.headers import Header
+from rollstore._format.entries import pack
+from rollstore._format.headers import Header, read_back
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Outcome
 from rollstore._payloads.memory import MemoryPayloads
@@ -32,6 +33,8 @@ class PrivateReplica(Replica):
 
     def append(self, header: Header, chunks: list[Chunk]) -> Outcome:
         self.sync()
+        if self._served:  # a rule that met a client's bad values would leave the state half changed
+            header = read_back(pack(header))
         self._half_changed = True
         outcome = self._apply(header, max(self.state.format, header.entry.needs_format()))
         self.payloads.finish(EntryId(header.handle, header.sequence))

@@ -26,6 +26,8 @@ from rollstore._tables.table import Rows
 NextHeader = Callable[[entries.Entry], Header]
 """Numbers an entry as the next of some session."""
 
+NO_FIELDS = frozenset[str]()
+
 
 class RecordsRemoved(Exception):
     """Records left or moved between being picked and being loaded. Pick again."""
@@ -63,6 +65,8 @@ class Replica(Observer, ABC):
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         """Copies of some records, or of some of their top-level fields. May raise RecordsRemoved."""
+        if fields == NO_FIELDS:
+            return ColumnSet({}, len(rows))
         return self.payloads.gather(rows, fields, cache)
 
     def tidy(self, next_header: NextHeader, after: entries.Entry) -> None:

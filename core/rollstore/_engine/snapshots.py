@@ -23,6 +23,9 @@ from rollstore._format.state.state import EntryId, State, Stream
 from rollstore._storage.snapshot_files import opened_snapshot
 from rollstore._tables.table import GONE
 
+Place = str | IO[bytes]
+"""A path, or a server's temporary file."""
+
 _PART_BYTES = 4 << 20
 _PART_RECORDS = 1 << 15
 _PASSES = 8  # over what was written meanwhile, before writers have to wait
@@ -76,9 +79,13 @@ def _one_part(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return rows[: min(int(sizes.cumsum().searchsorted(_PART_BYTES)) + 1, len(sizes))]
 
 
-def save(session: Session, reading: Reading, path: str) -> None:
+def _opened(place: Place, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+    return opened_snapshot(place, mode) if isinstance(place, str) else contextlib.nullcontext(place)
+
+
+def save(session: Session, reading: Reading, place: Place) -> None:
     replica = session.replica
-    with opened_snapshot(path, "wb") as file:
+    with _opened(place, "wb") as file:
         file.write(MAGIC)
         copier = _Copier(session, file)
         for done in range(_PASSES):
@@ -115,10 +122,10 @@ def _detach(state: State) -> None:
     state.checkpoint_covers, state.checkpoint_keys, state.checkpoint_size = 0, [], 0
 
 
-def restore(session: Session, reading: Reading, path: str) -> None:
+def restore(session: Session, reading: Reading, place: Place) -> None:
     replica = session.replica
-    with opened_snapshot(path, "rb") as file, session:
-        snapshot = Snapshot(file, path)
+    with _opened(place, "rb") as file, session:
+        snapshot = Snapshot(file, place if isinstance(place, str) else "that was sent")
         saved = snapshot.state.records.table
         _detach(snapshot.state)
         replica.sync()

@@ -90,7 +90,7 @@ def decode(data: bytes | memoryview) -> tuple[Columns, int]:
         if length < 0:
             raise ValueError("the length is negative")
         columns = {path: _column(path, kind, values, length) for path, kind, values in described}
-        _check_nesting(columns)
+        check_nesting(columns)
         return columns, length
     except (struct.error, msgspec.DecodeError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(str(error)) from error
@@ -105,7 +105,7 @@ def _column(path: tuple[str, ...], kind: int, values: Any, length: int) -> Colum
     return objects(values, length) if kind == OBJECT else Column(kind, np.asarray(values))
 
 
-def _check_nesting(columns: Columns) -> None:
+def check_nesting(columns: Columns) -> None:
     """A field may be a value in one record and a mapping in another, but not both in one."""
     for path, column in columns.items():
         for end in range(1, len(path)):

@@ -38,14 +38,21 @@ class Header(msgspec.Struct, array_like=True):
 _unpack_header = decoder(Header).decode
 
 
-def encode_header(header: Header, version: int) -> bytes:
+def read_back(body: bytes) -> Header:
+    """Of a packed header. Once stored, an entry that cannot be read would shut everyone out."""
+    try:
+        header: Header = _unpack_header(body)
+        header.entry.check()
+    except (msgspec.DecodeError, ValueError) as error:
+        raise RecordError(f"this cannot be stored: {error}. Nothing was written.") from None
+    return header
+
+
+def encode_header(header: Header, version: int, from_a_client: bool = False) -> bytes:
     """`version` is the buffer's format, or the entry's if that is higher."""
     body = pack(header)
-    if isinstance(header.entry, Write | Configure) or header.entry.needs_format() > 1:
-        try:  # once stored, an entry that cannot be read would shut everyone out
-            _unpack_header(body).entry.check()
-        except (msgspec.DecodeError, ValueError) as error:
-            raise RecordError(f"this cannot be stored: {error}. Nothing was written.") from None
+    if from_a_client or isinstance(header.entry, Write | Configure) or header.entry.needs_format() > 1:
+        read_back(body)
     return envelope.seal([body], version=version)
 
 

@@ -93,6 +93,19 @@ class Backend(ABC):
             return None
         return self.append_and_read(header, chunks, known[0], limit)
 
+    def append_many(
+        self, known: tuple[int, bytes], entries: Sequence[tuple[bytes, Mapping[str, Chunk]]], limit: int
+    ) -> Sequence[tuple[int, bytes]] | None:
+        """`append_after` for several headers, each with its chunks, in order. Only a server calls it.
+
+        This default appends one at a time. Override it to store them all in one commit.
+        """
+        if self.append_after(known, *entries[0], limit) is None:
+            return None
+        for header, chunks in entries[1:]:
+            self.append(header, chunks)
+        return self.headers(known[0], limit)
+
     def wait(self, position: int, timeout: float) -> None:
         """Return once there may be a header after `position`, and within `timeout` seconds.
 

@@ -43,9 +43,10 @@ class _AboutRecords(Command[T]):
 
 class UpdatePriorities(_AboutRecords[None]):
     priorities: np.ndarray
+    locks_itself: ClassVar[bool] = True
 
     def run(self, engine: LocalEngine) -> None:
-        engine.session.commit(entries.Prioritize(self.ids, self.priorities))
+        engine.prioritize(self.ids, self.priorities)
 
     def part(self, mask: np.ndarray) -> Self:
         return msgspec.structs.replace(self, priorities=self.priorities[mask])
@@ -207,8 +208,10 @@ class ListEvictions(ListIds):
 
 
 class Size(Command[int]):
+    locks_itself: ClassVar[bool] = True
+
     def run(self, engine: LocalEngine) -> int:
-        return engine.current_state().records.count
+        return engine.size()
 
     def merged(self, results: list[int]) -> int:
         return sum(results)

@@ -40,6 +40,7 @@ class Command(msgspec.Struct, Generic[T]):
     """An operation that never waits, as plain data. So it runs the same here, in a server and on shards."""
 
     slow: ClassVar[bool] = False  # it takes the lock itself when it needs it, and a server gives it a thread
+    locks_itself: ClassVar[bool] = False  # since entering the session would store the staged records
 
     def run(self, engine: Any) -> T:
         """Do it on a `LocalEngine`. After a lost reply it may run twice."""

@@ -10,6 +10,7 @@ from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Steps, T
 from rollstore._engine import updating
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
+from rollstore._engine.private import PrivateReplica
 from rollstore._engine.reading import Reading
 from rollstore._engine.session import Session
 from rollstore._engine.stage import Staging
@@ -30,8 +31,11 @@ class LocalEngine(Engine):
         backend = self.replica.backend
         self.does_io, self.sharing = self.replica.does_io, backend.sharing
         self.shared_path = None if backend.sharing == "private" else backend.path
-        if not self.does_io:  # bound directly, since one more call would add a tenth to a small write
-            self.stage = Staging(session, limits).write  # type: ignore[method-assign]
+        self._staging: Staging | None = None
+        if isinstance(self.replica, PrivateReplica):
+            self._staging = Staging(session, limits)
+            # Bound directly, since one more call would add a tenth to a small write.
+            self.stage = self._staging.write  # type: ignore[method-assign]
 
     @property
     def settings(self) -> Settings:
@@ -49,11 +53,21 @@ class LocalEngine(Engine):
     def sample_at_once(self, read: Read) -> ColumnSet | None:
         return self.reading.plain_sample(read.n) if read.is_plain_sample else None
 
+    def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        with self.session:
+            self.session.commit(entries.Prioritize(ids, priorities))
+
+    def size(self) -> int:
+        if self._staging and (size := self._staging.size()) is not None:
+            return size
+        with self.session:
+            return self.current_state().records.count
+
     def read(self, read: Read, timeout: float) -> Steps[Found]:
         return self.reading.read(read, timeout)
 
     def execute(self, command: Command[T]) -> T:
-        if command.slow:
+        if command.slow or command.locks_itself:
             return command.run(self)
         with self.session:
             return command.run(self)

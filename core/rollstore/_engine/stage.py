@@ -1,104 +1,57 @@
 """Gathers small writes to a private buffer, so that many of them share the cost of one entry.
 
-Nothing else can reach the buffer, so their ids are certain. They are stored before any other call.
+Nothing else can reach the buffer, so their ids are certain. They are stored before any call that a
+preview cannot answer.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import astuple
 
-from rollstore._batches import intake
 from rollstore._batches.batch import Batch, columns_of
 from rollstore._batches.intake import WriteOptions
 from rollstore._engine.session import Session
+from rollstore._engine.stage_columns import LEAST_RECORDS, MOST_RECORDS, StageColumns
 from rollstore._engine.writing import write_entry
 from rollstore._format.rules import room
-from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, Column
-from rollstore._records.fields import cast_fields
-from rollstore._records.flags import END_FLAGS
-from rollstore._records.sizes import measure
 from rollstore._records.values import Limits
 
-_STAGE_BYTES = 1 << 20
-_MOST_RECORDS = 8192
-_LEAST_RECORDS = 256  # for larger records the extra copy costs more than it saves
+_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
-class _Stage:
-    """Columns for records of one layout."""
+class Preview(Protocol):
+    """Shows the first of the staged records to samples."""
 
-    def __init__(self, like: ColumnSet, sizes: np.ndarray, record: dict[str, Any] | None) -> None:
-        self.sizes = sizes
-        self.size = min(_STAGE_BYTES // max(int(sizes[0]), 1), _MOST_RECORDS)
-        self.columns = {
-            path: Column(column.kind, np.empty((self.size, *column.values.shape[1:]), column.values.dtype))
-            for path, column in like.columns.items()
-        }
-        self._fields = None
-        if record is not None:
-            self._fields = [
-                (name, type(value), _layout(value), self.columns[name,].values)
-                for name, value in record.items()
-            ]
-
-    def add_record(self, record: dict[str, Any], index: int) -> bool:
-        if self._fields is None or len(record) != len(self._fields):
-            return False
-        try:
-            for name, kind, layout, values in self._fields:
-                value = record[name]
-                if type(value) is not kind:
-                    return False
-                if layout and (value.shape, value.dtype) != layout:
-                    return False
-                values[index] = value
-        except (KeyError, OverflowError):
-            return False
-        return True
-
-    def add_batch(self, batch: ColumnSet, index: int) -> bool:
-        if batch.columns.keys() != self.columns.keys():
-            return False
-        rows = slice(index, index + batch.length)
-        for path, column in batch.columns.items():
-            own, values = self.columns[path], column.values
-            target = own.values[rows]
-            if column.kind != own.kind or values.shape != target.shape or values.dtype != target.dtype:
-                return False
-            target[...] = values
-        return True
+    def close(self) -> tuple[int, np.ndarray | None]:
+        """Returns how many it has shown, and the priorities that those have now."""
 
 
 class Staging:
     def __init__(self, session: Session, limits: Limits) -> None:
         self._session, self._replica, self._limits = session, session.replica, limits
-        self._stage: _Stage | None = None
-        self._revision = 0
-        self._first_id = self._count = self._room = 0
-        self._versions: dict[int, int] = {}  # by index
-        self._episodes: dict[int, Any] = {}
-        self._misses = 0
-        self._busy = False
+        self.count = 0
+        self._stage: StageColumns | None = None
+        self._preview: Preview | None = None
+        self._revision = self._first_id = self._room = self._misses = 0
+        self._have_priorities = self._busy = False
 
     def write(self, data: Any, options: WriteOptions) -> np.ndarray | None:
-        for other in astuple(options)[2:]:  # so that a new keyword takes the full path
+        version, episode, priority, *others = astuple(options)
+        for other in others:  # so that a new keyword takes the full path
             if other is not None:
                 return None
-        version, episode = options.version, options.episode
-        if version is not None and (type(version) is not int or not 0 <= version < 2**53):
-            return None
-        if episode is not None and (type(episode) is not int or not 0 <= episode < 2**63):
-            return None
         if type(data) is dict:
             batch, count = None, 1
-        elif type(data) is Batch and version is episode is None:
-            batch = columns_of(data)
-            if not batch.meta.is_empty():
-                return None
-            count = batch.length
+        elif type(data) is Batch and (given := columns_of(data)).meta.is_empty():
+            batch, count = given, given.length
         else:
+            return None
+        if version is not None and (type(version) is not int or not 0 <= version < 2**53):
+            return None
+        if priority is not None and (type(priority) not in _NUMBERS or not 0 <= priority < 1e30):
+            return None
+        if episode is not None and (episode := _episode_keys(episode, count)) is None:
             return None
         # Holding signals back would double the cost of a write. So a handler may run at any call below, and
         # use the buffer. `_busy` keeps it off the stage, and whatever else it does ends in a flush.
@@ -107,85 +60,92 @@ class Staging:
                 return None
             try:
                 self._busy = True
-                if not 0 < count <= self._room - self._count and not self._begin(data, count):
+                # A record without a priority gets the largest of those stored, so the two kinds do not mix.
+                joins = not self.count or self._have_priorities == (priority is not None)
+                if not (joins and 0 < count <= self._room - self.count) and not self._begin(data, count):
                     return None
-                stage, index = self._stage, self._count
+                stage, index = self._stage, self.count
                 assert stage is not None
-                if not (stage.add_record(data, index) if batch is None else stage.add_batch(batch, index)):
+                if not (stage.put_record(data, index) if batch is None else stage.put_batch(batch, index)):
                     with self._session:
                         self._stage, self._room = None, 0
                     return None
-                if not self._room:
+                if not self._room or index != self.count:
                     return None
                 # No call from here to the count, and so no handler.
+                end, self._have_priorities = index + count, priority is not None
                 if version is not None:
-                    self._versions[index] = version
+                    stage.versions[index:end] = version
+                if priority is not None:
+                    stage.priorities[index:end] = priority
                 if episode is not None:
-                    self._episodes[index] = episode
-                first_id, self._count = self._first_id + index, index + count
+                    stage.episode_keys[index:end] = episode
+                first_id, self.count = self._first_id + index, end
             finally:
                 self._busy = False
             self._replica.changes.notify()
             return np.arange(first_id, first_id + count)
 
+    def size(self) -> int | None:
+        """How many records the buffer holds with those that are staged; None if the state alone knows."""
+        with self._replica.lock:
+            state = self._replica.state
+            if self._replica.flush_stage != self._flush:
+                return None
+            size = state.records.count + self.count
+            return min(size, state.settings.capacity or size) if self.count else size
+
     def _begin(self, data: Any, count: int) -> bool:
         with self._session:
             state = self._replica.state
-            sure = room.guaranteed_capacity(state)
-            if not 0 < count <= min(sure, _MOST_RECORDS // 4):
+            if not 0 < count <= min(room.guaranteed_capacity(state), MOST_RECORDS // 4):
                 return False
             if self._stage is None or self._revision != state.revision:
                 self._stage, self._revision = self._learn(data), state.revision
-            if self._stage is None or count > self._stage.size // 4:
-                return False
-            self._first_id, self._room = state.next_id, min(sure, self._stage.size)
-            self._replica.flush_stage = self._flush
-            return True
+            return self._stage is not None and count <= self._stage.size // 4 and self._open() is not None
 
-    def _learn(self, data: Any) -> _Stage | None:
-        """Check one write in full. All with the same layout then pass too."""
+    def _open(self) -> StageColumns | None:
+        state = self._replica.state
+        if self._stage is None or self._revision != state.revision:
+            return None
+        self._first_id, self._room = state.next_id, min(room.guaranteed_capacity(state), self._stage.size)
+        self._replica.flush_stage = self._flush
+        return self._stage if self._room > 0 else None
+
+    def show(self, preview: Preview) -> StageColumns | None:
+        """Call it inside the session. Returns the columns in which the next writes will be staged, if any."""
+        self._preview, self._replica.flush_stage = preview, self._flush
+        return None if self._busy else self._open()
+
+    def _learn(self, data: Any) -> StageColumns | None:
         self._misses += 1
         if self._misses > 4 and self._misses % 256:  # where layouts keep changing, trying is a waste
             return None
-        record = data if type(data) is dict else None
-        if record is not None and not all(map(_is_plain, record.values())):
-            return None
-        batch = intake.to_columns(data, self._limits)
-        sizes = measure(batch, self._limits)
-        cast = cast_fields(batch, self._replica.state.settings.fields, self._limits).columns
-        for path, column in batch.columns.items():
-            values = column.values
-            is_odd_flag = path[0] in END_FLAGS and (values[0:1].size != 1 or values.dtype.kind not in "biuf")
-            if column.kind == OBJECT or is_odd_flag or cast[path].layout() != column.layout():
-                return None
-        return _Stage(batch, sizes, record) if sizes[0] * _LEAST_RECORDS <= _STAGE_BYTES else None
+        return StageColumns.like(data, self._replica.state.settings, self._limits)
 
     def _flush(self) -> None:
-        stage, count = self._stage, self._count
-        self._replica.flush_stage, self._count, self._room = None, 0, 0
+        stage, count, preview = self._stage, self.count, self._preview
+        self._replica.flush_stage, self._preview, self.count, self._room = None, None, 0, 0
+        shown, priorities = (0, None) if preview is None else preview.close()
         if stage is None or not count:
             return
-        if count >= _LEAST_RECORDS:
+        if count >= LEAST_RECORDS:
             self._misses = 0
-        batch = ColumnSet(
-            {path: Column(c.kind, c.values[:count]) for path, c in stage.columns.items()}, count
-        )
-        if self._versions:
-            batch.meta.versions = np.array([self._versions.get(index, -1) for index in range(count)])
-        if self._episodes:
-            batch.meta.episode_keys = np.array([self._episodes.get(index) for index in range(count)], object)
-        self._versions, self._episodes = {}, {}
-        self._session.commit(
-            write_entry(batch, stage.sizes, self._replica.state.settings, None, False), batch
-        )
+        # In two entries, since rows must not move under those that have been sampled.
+        parts = [stage.records(start, stop) for start, stop in ((0, shown), (shown, count)) if start < stop]
+        stage.clear(count)
+        if shown:
+            parts[0].meta.priorities = priorities
+        for part in parts:
+            self._session.commit(
+                write_entry(part, stage.sizes, self._replica.state.settings, None, False), part
+            )
 
 
-def _layout(value: Any) -> tuple[Any, ...] | None:
-    return (value.shape, value.dtype) if type(value) is np.ndarray else None
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether the type alone, or for an array its dtype and shape, says how the value is stored."""
-    return type(value) in (np.ndarray, float, int, bool) or (
-        isinstance(value, np.generic) and value.dtype.kind in "biufc"
-    )
+def _episode_keys(given: Any, count: int) -> list[Any] | None:
+    """A key for each record, or None if they need the full checks."""
+    if (type(given) is int and 0 <= given < 2**63) or (type(given) is str and given.isascii()):
+        return [given] * count
+    if type(given) is np.ndarray and given.shape == (count,) and given.dtype.kind == "i":
+        return given.tolist()  # type: ignore[no-any-return]
+    return [int(given)] * count if type(given) is np.int64 else None

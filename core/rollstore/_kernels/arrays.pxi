@@ -43,3 +43,27 @@ cdef cnp.ndarray checked_indices(indices, Py_ssize_t size):
             raise IndexError(f"index {index} is out of bounds for size {size}")
         integers(checked)[i] = index + size if index < 0 else index
     return checked
+
+
+cdef inline cnp.ndarray matrix(cnp.npy_intp rows, cnp.npy_intp columns):
+    cdef cnp.npy_intp shape[2]
+    shape[:] = [rows, columns]
+    return cnp.PyArray_EMPTY(2, shape, cnp.NPY_INT64, 0)
+
+
+READABLE_DTYPES = frozenset(map(np.dtype, ["?", "u1", "i1", "i4", "i8", "f4", "f8"]))
+"""Those that `number_at` reads."""
+
+
+cdef inline double number_at(cnp.ndarray array, Py_ssize_t index) noexcept:
+    """Of the flattened array."""
+    cdef int kind = cnp.PyArray_TYPE(array)
+    if kind == cnp.NPY_FLOAT32:
+        return (<float*> array.data)[index]
+    if kind == cnp.NPY_FLOAT64:
+        return (<double*> array.data)[index]
+    if kind == cnp.NPY_BOOL or kind == cnp.NPY_UINT8:
+        return (<uint8_t*> array.data)[index]
+    if kind == cnp.NPY_INT8:
+        return (<int8_t*> array.data)[index]
+    return (<int32_t*> array.data)[index] if cnp.PyArray_ITEMSIZE(array) == 4 else (<int64_t*> array.data)[index]

@@ -3,11 +3,14 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.math cimport INFINITY, NAN, isnan
+from libc.stdint cimport int8_t, int32_t, int64_t, uint8_t
 from libc.string cimport memcpy
+from numpy.random cimport bitgen_t
 
 import numpy as np
 
@@ -16,3 +19,7 @@ cnp.import_array()
 include "arrays.pxi"
 include "trees.pxi"
 include "gather.pxi"
+include "stage.pxi"
+include "odds.pxi"
+include "recipes.pxi"
+include "ring.pxi"

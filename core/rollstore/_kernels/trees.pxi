@@ -44,6 +44,11 @@ cdef class Levels:
         self.leaves, self.size = self.level[0], len(arrays[0])
         self.top, self.top_size = self.level[self.depth], len(arrays[self.depth])
 
+    cdef void prefetch_above(self, int64_t row) noexcept:
+        cdef Py_ssize_t height
+        for height in range(min(self.depth, 2)):  # the levels above those stay in the cache
+            prefetch_children(self.level[height], row >> (BITS * (height + 1)))
+
     cdef void refresh_above(self, const int64_t* rows, Py_ssize_t count) noexcept:
         cdef Py_ssize_t height, i
         cdef int64_t node, done

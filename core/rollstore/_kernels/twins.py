@@ -5,6 +5,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -82,3 +83,29 @@ def gather(arrays: Sequence[np.ndarray], slots: np.ndarray) -> list[np.ndarray]:
     """These items along the first axis of each array."""
     slots = slots.astype(np.intp, copy=False)
     return [array.take(slots, 0) for array in arrays]
+
+
+class RecordWriter:
+    """Copies records that are laid out just like the example into columns, which are nested as it is."""
+
+    def __init__(self, example: Any, columns: Any) -> None:
+        self._kind, self._column = type(example), columns
+        self._layout = (example.shape, example.dtype) if self._kind is np.ndarray else None
+        self._fields = None
+        if self._kind is dict:
+            self._fields = [(name, RecordWriter(value, columns[name])) for name, value in example.items()]
+
+    def put(self, value: Any, index: int) -> bool:
+        """False if it is laid out otherwise. Some of its fields may then have been copied."""
+        if type(value) is not self._kind or (self._layout and (value.shape, value.dtype) != self._layout):
+            return False
+        if self._fields is not None:
+            for name, field in self._fields:
+                if not field.put(value.get(name), index):
+                    return False
+            return len(value) == len(self._fields)
+        try:
+            self._column[index] = value
+        except OverflowError:
+            return False
+        return True

@@ -8,7 +8,7 @@ from rollstore._format.entries import Entry
 from rollstore._format.state.state import EntryId, State
 from rollstore._payloads.framed_pools import FramedPools
 from rollstore._payloads.interface import Payloads
-from rollstore._payloads.pools import Pools
+from rollstore._payloads.pools import PlainPool, Pools
 from rollstore._records.column_set import ColumnSet
 from rollstore._storage.chunk import Chunk
 from rollstore._tables.table import Rows
@@ -66,6 +66,9 @@ class MemoryPayloads(Payloads):
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         return (self._framed or self._pools).take(rows, fields)
+
+    def plain_pool(self) -> PlainPool | None:
+        return None if self._framed else self._pools.plain_pool()
 
     def release(self, rows: Rows) -> None:
         (self._framed or self._pools).release(rows)

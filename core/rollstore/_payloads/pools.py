@@ -1,10 +1,11 @@
 """Payloads in memory, in columns that are allocated ahead, so that a read is one `take` for each field."""
 
 from collections.abc import Container, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore._kernels import kernels
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import OBJECT, Column, Columns, objects
 from rollstore._records.values import Path
@@ -15,6 +16,14 @@ _SHAPES_BEFORE_RAGGED = 3
 _SMALL_POOL_BYTES = 1 << 20
 _WHOLE_RECORD: Path = ()
 NOT_HELD = -1
+
+
+class PlainPool(NamedTuple):
+    """The arrays in which all records lie."""
+
+    columns: Columns
+    slots: np.ndarray  # for each row
+    spare_slots: slice
 
 
 class _Pool:
@@ -39,10 +48,9 @@ class _Pool:
     def take(self, slots: np.ndarray, only: Container[str] | None, lends: bool) -> ColumnSet:
         if _WHOLE_RECORD in self.columns:
             return ColumnSet.join(self.columns[_WHOLE_RECORD].values[slots].tolist()).only(only).copy()
-        columns = {}
-        for path, column in self.columns.items():
-            if only is None or path[0] in only:
-                columns[path] = Column(column.kind, column.values.take(slots, 0))
+        wanted = self.columns if only is None else {p: c for p, c in self.columns.items() if p[0] in only}
+        arrays = kernels.gather([column.values for column in wanted.values()], slots)
+        columns = {p: Column(c.kind, array) for (p, c), array in zip(wanted.items(), arrays, strict=True)}
         batch = ColumnSet(columns, len(slots))
         if not self._objects:
             return batch
@@ -50,6 +58,9 @@ class _Pool:
         if not lends:
             batch.columns = {path: c.copy() if c.kind == OBJECT else c for path, c in batch.columns.items()}
         return batch
+
+    def plain(self, slots: np.ndarray) -> PlainPool | None:
+        return None if self._objects else PlainPool(self.columns, slots, slice(self._used, self._size))
 
     def release(self, slots: np.ndarray) -> None:
         self.count -= len(slots)
@@ -126,6 +137,10 @@ class Pools:
         indices = [np.flatnonzero(numbers == number) for number in set(numbers.tolist())]
         parts = [self._pools[numbers[each[0]]].take(slots[each], only, self._lends) for each in indices]
         return ColumnSet.in_order(parts, indices)
+
+    def plain_pool(self) -> PlainPool | None:
+        """None unless all records have had one layout, of arrays and numbers, and no server holds them."""
+        return self._pools[0].plain(self.slot.array()) if len(self._pools) == 1 and not self._lends else None
 
     def _by_pool(self, rows: np.ndarray) -> list[tuple[_Pool, np.ndarray | slice]]:
         """Each pool that holds some of the rows, with their indices."""

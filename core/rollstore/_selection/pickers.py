@@ -1,5 +1,6 @@
 """How each strategy picks. All but a user's own pick through an index."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -67,27 +68,33 @@ class ByMass(RandomPicker, frozen=True):
     beta: float
     eps: float
 
+    @property
+    def largest_base(self) -> float:
+        return math.pow(1e290, 1 / max(self.alpha, 1))
+
     def mass(self, priorities: np.ndarray) -> np.ndarray:
         if len(priorities) and (lowest := priorities[priorities.argmin()]) < 0:
             raise RecordError(f"Prioritized needs priorities of at least 0, but the buffer holds {lowest:g}")
         # Bounded, so that the total is finite and a lease can still drain records of no mass.
-        masses = np.minimum(priorities + self.eps, 1e290 ** (1 / max(self.alpha, 1))) ** self.alpha
+        masses = np.power(np.minimum(priorities + self.eps, self.largest_base), self.alpha)
         return np.maximum(masses, MassTree.NEGLIGIBLE)  # type: ignore[no-any-return]
 
-    def _tree(self, source: Source) -> MassTree:
+    def tree(self, source: Source) -> MassTree:
         def score(anchors: np.ndarray) -> np.ndarray:
             return self.mass(source.priorities(anchors))
 
         return source.selection.tree(MassTree, ("mass", self.alpha, self.eps), PRIORITY, score)
 
     def pick(self, source: Source, n: int) -> Picks:
-        tree = self._tree(source)
+        tree = self.tree(source)
         anchors = source.draw(tree, n)
         masses = tree.leaves.take(anchors)
-        return Picks(anchors, masses / tree.total, (np.minimum(tree.least, masses) / masses) ** self.beta)
+        return Picks(
+            anchors, masses / tree.total, np.power(np.minimum(tree.least, masses) / masses, self.beta)
+        )
 
     def masses(self, source: Source) -> tuple[float, float]:
-        tree = self._tree(source)
+        tree = self.tree(source)
         return tree.total, tree.least
 
     def weight_exponent(self) -> float:

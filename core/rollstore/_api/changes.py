@@ -2,27 +2,33 @@
 
 from typing import Any
 
+import numpy as np
+
 from rollstore._api.reads import subscription_name
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError, RecordError
 from rollstore._batches.batch import Batch, columns_of
-from rollstore._batches.intake import record_ids
+from rollstore._batches.blocks import flattened
+from rollstore._batches.intake import shaped_ids
 from rollstore._engine import commands
 from rollstore._engine.interface import Change
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, bad_field, columns_of_mapping, holds_columns
+from rollstore._records.columns import OBJECT, Column, bad_field, columns_of_mapping, holds_columns
 from rollstore._records.flags import END_FLAGS
-from rollstore._records.values import Limits
+from rollstore._records.values import Limits, Path
 
 
 def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
     """None if there are no ids. What depends on the stored records and settings is checked by the engine."""
-    checked = record_ids(ids)
+    shaped = shaped_ids(ids)
+    checked = shaped.reshape(-1)
     if not isinstance(columns, Batch) and not holds_columns(columns):
         raise RecordError(
             f"update takes columns by name, or a Batch, got {type(columns).__name__}. Nothing was changed."
         )
     found = columns_of(columns).columns if isinstance(columns, Batch) else columns_of_mapping(columns, limits)
+    if shaped.ndim == 2:
+        found = {path: _for_each_step(path, column, shaped.shape) for path, column in found.items()}
     for path, column in found.items():
         if len(column.values) != len(checked):
             raise bad_field(None, path, f"{len(checked)} ids need as many values, got {len(column.values)}")
@@ -35,10 +41,20 @@ def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
         raise RecordError(
             "update needs at least one field, and a value for each id in every field. Nothing was changed."
         )
+    if shaped.ndim == 2 and len(real := np.flatnonzero(checked >= 0)) < len(checked):  # without the padding
+        checked, values = checked[real], values.take(real)
+        if not len(checked):
+            return None
     for name in {path[0] for path, column in found.items() if column.kind == OBJECT}:
         if not (present := values.only({name}).present(name)).all():
             raise bad_field(int(present.argmin()), (name,), "an update needs a value for each id")
     return Change(checked, values)
+
+
+def _for_each_step(path: Path, column: Column, shape: tuple[int, ...]) -> Column:
+    """With ids of the shape [n, steps], a column has those two axes, or already one value for each id."""
+    is_flat = len(column.values) == shape[0] * shape[1] and column.values.shape[:2] != shape
+    return column if is_flat else flattened(path, column, shape, "window, step")
 
 
 def mark_name(name: Any) -> str:

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from rollstore._api.changes import change_of
@@ -23,6 +24,7 @@ from rollstore._base.waiting import Steps, run
 from rollstore._batches import intake
 from rollstore._batches.batch import Batch, batch_of
 from rollstore._batches.intake import WriteOptions
+from rollstore._batches.per_record import TupleKeys
 from rollstore._config.config import StorageConfig, limits_of
 from rollstore._config.settings import STORED
 from rollstore._engine import commands
@@ -71,6 +73,7 @@ class Handle:
         self.limits = limits_of(config)
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
         self._continuity, self._samples_by_mass = Continuity(), False
+        self._tuple_keys = TupleKeys()
         self.engine = engine or self._open_engine(snapshot)
         self._shared_path = self.engine.shared_path
         if self._shared_path is not None:
@@ -110,6 +113,10 @@ class Handle:
 
     def prepare(self, data: Any, options: WriteOptions) -> Prepared:
         batch, when_accepted = intake.to_columns(data, self.limits), []
+        if isinstance(options.episode, tuple):
+            options = msgspec.structs.replace(
+                options, episode=self._tuple_keys.spread(options.episode, batch)
+            )
         intake.attach_metadata(batch, options)
         if self.hooks and self.hooks.edits_writes:
             if batch.meta.episode_keys is not None and batch.meta.steps is None:
@@ -145,16 +152,23 @@ class Handle:
 
     def read(self, read: Read, timeout: float | None) -> Steps[Delivery]:
         self._samples_by_mass |= type(read.picker) is ByMass
-        engine = self.engine
+        engine, finish = self.engine, read.finish
+        if finish is not None:
+            read = msgspec.structs.replace(read, finish=None)
         lease, records = yield from engine.read(read, seconds_to_wait(timeout))
-        return Delivery(
-            engine, lease, self.observed(records), None if lease is None else records.metadata("ids").copy()
-        )
+        ids = None if lease is None else records.metadata("ids").copy()
+        if finish is not None:
+            try:
+                records = finish(records)
+            except BaseException:
+                self.give_back_unseen(Delivery(engine, lease, batch_of(records), ids))
+                raise
+        return Delivery(engine, lease, self.observed(records), ids)
 
     def sample(self, read: Read, timeout: float | None) -> Batch:
         if timeout is not None:
             seconds_to_wait(timeout)
-        records = self.engine.sample_at_once(read)
+        records = self.engine.sample_at_once(read) if read.finish is None else None
         return run(self.read(read, timeout)).batch if records is None else self.observed(records)
 
     def take(self, read: Read, timeout: float | None) -> Batch:
@@ -245,8 +259,7 @@ class Handle:
         return 0 if change is None else self.engine.execute(commands.Update(change))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        checked = intake.record_ids(ids)
-        values = intake.finite_priorities(priorities, len(checked))
+        checked, values = intake.ids_with_priorities(ids, priorities)
         if self._samples_by_mass:
             _refuse_negative(values)
         self.engine.execute(commands.UpdatePriorities(checked, values))

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from rollstore import units
+from rollstore._api.unit_plans import ONE_RECORD, planned
+from rollstore._api.unit_plans import UnitSpec as UnitSpec
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
-from rollstore._base.names import build, unknown
+from rollstore._base.names import build
 from rollstore._batches.dividing import parse_budget
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import Hooks
@@ -17,7 +18,6 @@ from rollstore._records.projection import Fields
 from rollstore._selection import curricula, pickers
 from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
-from rollstore._selection.units import NStepReturns, Unit, WholeEpisodes, WholeGroups, Windows
 from rollstore._selection.where import parse_where
 from rollstore.strategies import (
     Fifo,
@@ -44,7 +44,6 @@ StrategySpec = (
     | Sorted
     | Near
 )
-UnitSpec = str | Mapping[str, Any] | units.Groups | units.Episodes | units.NStep | units.Slices | None
 
 # For each public class, its name and how to make what does its work.
 _STRATEGIES: dict[type, tuple[str, Callable[[Any], Picker]]] = {
@@ -64,16 +63,8 @@ _STRATEGIES: dict[type, tuple[str, Callable[[Any], Picker]]] = {
         ),
     ),
 }
-_UNITS: dict[type, tuple[str, Callable[[Any], Unit]]] = {
-    units.Groups: ("groups", lambda given: WholeGroups(given.varied)),
-    units.Episodes: ("episodes", lambda _: WholeEpisodes()),
-    units.NStep: ("n_step", lambda given: NStepReturns(given.n, given.gamma)),
-    units.Slices: ("slices", lambda given: Windows(given.length)),
-}
 _READY_MADE = {name: make(kind()) for kind, (name, make) in _STRATEGIES.items() if kind not in (Sorted, Near)}
 _OFFERS = {name: [registry.Offer("rollstore", kind)] for kind, (name, _) in _STRATEGIES.items()}
-_UNIT_NAMES = {name: kind for kind, (name, _) in _UNITS.items()}
-_ONE_RECORD = Unit()
 
 
 def make_read(
@@ -97,7 +88,8 @@ def make_read(
         # Trainers pass `step - lag`, which starts out negative.
         min_version = min(max(whole_number("min_version", min_version, least=-(2**62)), 0), NO_VERSION - 1)
     ready_made = _READY_MADE.get(strategy) if type(strategy) is str and hooks is None else None
-    picker, found = ready_made or _picker(strategy, hooks), _ONE_RECORD if unit is None else _unit(unit)
+    picker = ready_made or _picker(strategy, hooks)
+    found, finish = ONE_RECORD if unit is None else planned(unit, hooks)
     if subscription is not None and found.leased_as is None:
         raise ConfigError(f"{unit!r} cannot be leased, because its units overlap: use sample")
     seed = None if seed is None else whole_number("seed", seed, least=0)
@@ -113,6 +105,7 @@ def make_read(
         parse_where(where),
         bool(distinct),
         () if budget is None else tuple(parse_budget(budget).items()),
+        finish,
     )
 
 
@@ -151,15 +144,3 @@ def _picker(spec: Any, hooks: Hooks | None) -> Picker:
     if (picker := _made(strategy, _STRATEGIES)) is None:
         raise ConfigError(f"{strategy!r} is not a strategy: it has no method pick(candidates, n, rng)")
     return picker  # type: ignore[no-any-return]
-
-
-def _unit(spec: Any) -> Unit:
-    def registered(name: str) -> Any:
-        if name not in _UNIT_NAMES:
-            raise ConfigError(unknown("unit", name, _UNIT_NAMES))
-        return _UNIT_NAMES[name]
-
-    given = spec if type(spec) in _UNITS else build(spec, "unit", registered)
-    if (unit := _made(given, _UNITS)) is None:
-        raise ConfigError(f"{given!r} is not one of rollstore.units")
-    return unit  # type: ignore[no-any-return]

@@ -3,14 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError, MissingFieldError, RecordError
 from rollstore._base.names import unknown
-from rollstore._batches import convert, dividing, ragged
+from rollstore._batches import blocks, convert, dividing, ragged
 from rollstore._format import codec
 from rollstore._records.column_set import ColumnSet, Metadata
 from rollstore._records.columns import (
@@ -25,6 +25,9 @@ from rollstore._records.columns import (
 )
 from rollstore._records.dtypes import common_dtype
 from rollstore._records.values import MISSING, Limits, Path
+
+Side = Literal["left", "right"]
+PaddedBy = Literal["record", "unit"]
 
 _ANY_SIZE = Limits(record_bytes=2**62)  # the buffer that it is written to has the say
 
@@ -51,6 +54,16 @@ class Batch:
         """Build a batch from mappings or dataclasses, which may differ in their fields."""
         listed = listed_records(records, "from_records takes a sequence of records")
         return batch_of(ColumnSet(columns_of_records(listed, _ANY_SIZE), len(listed)), cls)
+
+    @classmethod
+    def from_block(cls, columns: Mapping[str, Any], episode: Any = None) -> "Batch":
+        """Steps of a vector environment from arrays of the shape [time, environment, ...], in order of time.
+
+        `episode` has the key of each environment, which is its index by default. `write` keeps them.
+        """
+        if not holds_columns(columns):
+            raise RecordError("from_block takes a mapping of arrays of the shape [time, environment, ...]")
+        return batch_of(blocks.steps_of(columns_of_mapping(columns, _ANY_SIZE), episode), cls)
 
     def __len__(self) -> int:
         return self._set.length
@@ -91,11 +104,15 @@ class Batch:
         """The length of an array field in each record; 0 where a record lacks it."""
         return np.array([len(array) for array in self._arrays(name)], np.int64)
 
-    def padded(self, name: str, fill: Any = 0, side: Literal["left", "right"] = "right") -> np.ndarray:
-        """An array field of any lengths as one array, padded on `side` to the longest."""
-        if side not in ("left", "right"):
-            raise ConfigError(unknown("side", side, ["left", "right"]))
-        arrays = self._arrays(name)
+    def padded(
+        self, name: str, fill: Any = 0, side: Side = "right", *, by: PaddedBy = "record"
+    ) -> np.ndarray:
+        """An array field of any lengths as one array, padded on `side` to the longest.
+
+        With `by="unit"`, a field of the episodes or groups as [units, longest, ...].
+        """
+        _check_padding(side, by)
+        arrays = self._arrays(name) if by == "record" else self._arrays_by_unit(name, fill, side)
         dtype, shape = ragged.layout_of(name, arrays, "padded")
         if dtype.kind in "biu" and not _holds(dtype, fill):
             dtype = np.result_type(dtype, np.asarray(fill))
@@ -105,6 +122,22 @@ class Batch:
             if len(array):
                 row[slice(len(array)) if side == "right" else slice(-len(array), None)] = array
         return result
+
+    def mask(self, name: str | None = None, side: Side = "right", *, by: PaddedBy = "record") -> np.ndarray:
+        """Which steps of each window are real and not padding: those of `step_ids`, or those of one field.
+
+        For other batches, which places of `padded` with the same arguments are real.
+        """
+        _check_padding(side, by)
+        if name is not None:
+            self._known_path(name)
+        if by == "record" and self._set.meta.step_ids is not None:
+            return self._step_ids_of(name) >= 0
+        if by == "record" and name is None:
+            return np.ones(len(self), bool)
+        lengths = np.diff(self.offsets) if name is None or by == "unit" else self.lengths(name)
+        mask = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        return mask if side == "right" else mask[:, ::-1].copy()
 
     def packed(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """An array field end to end, and int32 offsets: record `i` is `values[offsets[i]:offsets[i + 1]]`.
@@ -117,6 +150,15 @@ class Batch:
     def ids(self) -> np.ndarray:
         """The records' ids, which are never reused; -1 before they are written."""
         return self._set.metadata("ids")
+
+    @property
+    def step_ids(self) -> np.ndarray:
+        """The id of each step of each window, as [n, steps] with -1 for padding; for other batches, `ids`.
+
+        `update` and `update_priorities` take them in this shape. Where the fields of a `Window` have
+        different offsets, the steps are those of all offsets, in ascending order.
+        """
+        return self.ids if self._set.meta.step_ids is None else self._set.meta.step_ids
 
     @property
     def priorities(self) -> np.ndarray:
@@ -292,6 +334,24 @@ class Batch:
     def _arrays(self, name: str) -> list[np.ndarray]:
         return ragged.arrays_of(name, self._with_gaps(name))
 
+    def _arrays_by_unit(self, name: str, fill: Any, side: Side) -> list[np.ndarray]:
+        column = self[name]
+        if isinstance(column, dict):
+            example = f"{name}.{next(iter(column))}"
+            raise RecordError(f"field {name!r} is a mapping: pad each of its fields, such as {example!r}")
+        values = column if isinstance(column, np.ndarray) else self.padded(name, fill, side)
+        return [values[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def _step_ids_of(self, name: str | None) -> np.ndarray:
+        places = self._set.meta.places
+        if name is None or places is None:
+            return self.step_ids
+        related = (own for own in places if f"{name}.".startswith(f"{own}.") or own.startswith(f"{name}."))
+        found = {places[own] for own in related}
+        if len(found) != 1:
+            raise RecordError(f"field {name!r} has no one list of offsets: ask for one of {list(places)}")
+        return self.step_ids[:, list(found.pop())]
+
     def _lengths_to_count(self, name: str) -> np.ndarray:
         return ragged.lengths_of(name, self._with_gaps(name))
 
@@ -300,6 +360,12 @@ class Batch:
         own = columns_of(part)
         own.ragged = own.ragged.union(self._set.columns.keys() - own.columns.keys())
         return part
+
+
+def _check_padding(side: Side, by: PaddedBy) -> None:
+    for name, given, choices in (("side", side, get_args(Side)), ("by", by, get_args(PaddedBy))):
+        if given not in choices:
+            raise ConfigError(unknown(name, given, choices))
 
 
 def _common_length(columns: Columns) -> int:

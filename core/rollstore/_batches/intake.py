@@ -9,12 +9,12 @@ import numpy as np
 
 from rollstore._base.errors import RecordError
 from rollstore._batches.batch import Batch, columns_of
+from rollstore._batches.per_record import array_of, episode_keys_of, keys_of, one_or_each
+from rollstore._batches.per_record import plain_key as plain_key
 from rollstore._records import foreign
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import bad_field, columns_of_mapping, columns_of_records, listed_records
-from rollstore._records.values import Limits, Unsupported, as_array, as_mapping, plain_value
-
-_PLAIN_ITEMS = frozenset({int, float, str, type(None), np.int64, np.float32, np.float64})
+from rollstore._records.values import Limits, as_mapping
 
 
 class WriteOptions(msgspec.Struct, gc=False):
@@ -39,7 +39,7 @@ def ready_to_write(data: ColumnSet) -> ColumnSet:
     if given.versions is not None:
         meta.versions = _whole_numbers("version", given.versions, count, absent=-1)
     if given.groups is not None:
-        meta.groups = _keys("group", given.groups, count)
+        meta.groups = keys_of("group", given.groups, count)
     if given.group_sizes is not None:
         meta.group_sizes = np.maximum(given.group_sizes, 0)
     if given.episode_keys is not None or given.episodes is not None:
@@ -86,57 +86,21 @@ def attach_metadata(batch: ColumnSet, options: WriteOptions) -> None:
     if options.version is not None:
         meta.versions = _whole_numbers("version", options.version, count, absent=-1)
     if options.group is not None:
-        meta.groups, meta.group_sizes = _keys("group", options.group, count), None
+        meta.groups, meta.group_sizes = keys_of("group", options.group, count), None
     if options.group_size is not None:
         if meta.groups is None:
             raise RecordError("group_size needs a group. Nothing was written.")
         meta.group_sizes = _whole_numbers("group_size", options.group_size, count, absent=0)
     if options.episode is not None:
-        keys = _keys("episode", options.episode, count)
+        keys = episode_keys_of(options.episode, count)
         # Keys that join several episodes that were read are an order to link them.
         if meta.steps is not None and len(set(keys)) != len(set(batch.metadata("episode_keys"))):
             meta.steps = meta.previous_steps = None
         meta.episode_keys = keys
 
 
-def _array_of(name: str, value: Any, dtype: Any) -> np.ndarray:
-    """A new array from one value, a sequence or any library's array."""
-    is_plain = type(value) in _PLAIN_ITEMS or (type(value) is np.ndarray and not value.dtype.hasobject)
-    try:
-        return np.array(value if is_plain else _for_numpy(value), dtype)
-    except Unsupported as error:
-        raise RecordError(f"{name}: {error}. Nothing was changed.") from None
-    except (TypeError, ValueError, OverflowError, RecursionError):
-        raise RecordError(f"{name} cannot be {value!r}. Nothing was changed.") from None
-
-
-def _for_numpy(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return value if set(map(type, value)) <= _PLAIN_ITEMS else [_for_numpy(item) for item in value]
-    if foreign.is_wrapped(value):
-        return _for_numpy(value.tolist())
-    array = as_array(value)
-    if array is None:
-        return plain_value(value)
-    if array.dtype == object:
-        return _for_numpy(array.tolist()) if array.ndim else plain_value(array.item())
-    return array if array.ndim else array[()]
-
-
-def _one_or_each(name: str, value: Any, count: int, dtype: Any = None) -> np.ndarray:
-    array = _array_of(name, value, dtype)
-    if array.ndim == 0:
-        return np.full(count, array, array.dtype)
-    if array.shape not in ((count,), (count, 1)):
-        raise RecordError(
-            f"{name} takes one value or one for each of the {count} records, got shape {array.shape}. "
-            "Nothing was changed."
-        )
-    return array.reshape(count)
-
-
 def finite_priorities(value: Any, count: int) -> np.ndarray:
-    priorities = _one_or_each("priority", value, count, np.float64)
+    priorities = one_or_each("priority", value, count, np.float64)
     finite = np.isfinite(priorities)
     if np.count_nonzero(finite) < count:
         index = finite.argmin()
@@ -147,7 +111,7 @@ def finite_priorities(value: Any, count: int) -> np.ndarray:
 
 
 def _whole_numbers(name: str, value: Any, count: int, absent: int) -> np.ndarray:
-    items = _one_or_each(name, value, count, object).tolist()
+    items = one_or_each(name, value, count, object).tolist()
     for index, item in enumerate(items):
         if item is None:
             items[index] = absent
@@ -163,31 +127,39 @@ def _whole_numbers(name: str, value: Any, count: int, absent: int) -> np.ndarray
     return np.array(items, np.int64)
 
 
-def plain_key(name: str, key: Any) -> int | str:
-    if isinstance(key, int | np.integer) and not isinstance(key, bool) and -(2**63) <= int(key) < 2**63:
-        return int(key)
-    if isinstance(key, str) and key.encode(errors="replace").decode() == key:
-        return str.__str__(key)
-    if (value := plain_value(key)) is not key:
-        return plain_key(name, value)
-    raise RecordError(f"{name} must be a str or a 64-bit int, got {key!r}. Nothing was written.")
-
-
-def _keys(name: str, value: Any, count: int) -> np.ndarray:
-    if isinstance(value, int | str):
-        return np.full(count, np.array(plain_key(name, value), object), object)
-    keys = _one_or_each(name, value, count, object).tolist()
-    return np.array([None if key is None else plain_key(name, key) for key in keys], object)
-
-
 def record_ids(ids: Any) -> np.ndarray:
     if type(ids) is np.ndarray and ids.dtype == np.int64 and ids.ndim == 1:
+        return ids
+    return shaped_ids(ids).reshape(-1)
+
+
+def ids_with_priorities(ids: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Ids of the shape [n, steps] take a priority for each step or for each row. Padding is left out."""
+    checked = shaped_ids(ids)
+    if checked.ndim != 2:
+        return checked.reshape(-1), finite_priorities(priorities, checked.size)
+    values = array_of("priority", priorities, np.float64)
+    if values.shape in (checked.shape, (*checked.shape, 1), (checked.size,), (checked.size, 1)):
+        values = values.reshape(checked.shape)
+    elif values.shape in ((), (len(checked),), (len(checked), 1)):
+        values = np.broadcast_to(values.reshape(-1, 1), checked.shape)
+    else:
+        raise RecordError(
+            f"ids of the shape {checked.shape} take a priority for each or for each row, got shape "
+            f"{values.shape}. Nothing was changed."
+        )
+    real = checked >= 0
+    return checked[real], finite_priorities(np.where(real, values, 0).ravel(), real.size)[real.ravel()]
+
+
+def shaped_ids(ids: Any) -> np.ndarray:
+    if type(ids) is np.ndarray and ids.dtype == np.int64:
         return ids
     # NumPy would take a set or a generator for one value.
     is_collection = isinstance(ids, Iterable) and not isinstance(ids, Enum) and not foreign.is_wrapped(ids)
     if is_collection and not any(hasattr(type(ids), name) for name in ("__array__", "__dlpack__")):
         ids = listed_records(ids, "ids must be whole numbers")
-    array = _array_of("ids", ids, None)
+    array = array_of("ids", ids, None)
     if array.size and array.dtype.kind not in "iu":
         raise RecordError(f"ids must be whole numbers, got dtype {array.dtype}. Nothing was changed.")
-    return array.astype(np.int64).reshape(-1)
+    return array.astype(np.int64)

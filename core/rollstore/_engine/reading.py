@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import msgspec
@@ -285,12 +285,8 @@ class Reading:
         """Load the picks and count their use. May raise RecordsRemoved."""
         shared = self._replica.state.settings.shares_samples
         rows, unit_sizes = selection.members(picks.anchors)
-        batch = read.unit.assemble(
-            selection.records,
-            rows,
-            lambda some, fields: self._replica.gather(some, fields, True),
-            read.fields,
-        )
+        rng = self.rng if read.seed is None else np.random.default_rng([read.seed, 1])
+        batch = self._assembled(read, selection, rows, True, rng)
         if not shared:
             self._count_own_uses(rows)
         self._described(batch, rows, unit_sizes)
@@ -313,13 +309,46 @@ class Reading:
                 return self._described(self._gather(rows, fields, cache), rows, None)
         return no_records()
 
+    def units_to_scan(self, read: Read) -> Selection:
+        """A scan sees records however often they were used."""
+        self._replica.sync()
+        if read.where or read.varied is not None:
+            self.prepare_notes(read.where)
+        records = self._replica.state.records
+        _check_fields(read, self._replica.state.settings.indexed)
+        wanted = for_sample(records, None, None)
+        wanted = narrowed(wanted, records, read.where) if read.where else wanted
+        return read.unit.select(records, wanted, records.visible)
+
+    def look_at_units(self, read: Read, anchor_ids: np.ndarray, cache: bool) -> ColumnSet:
+        """Those of the units that are still whole, without counting a use."""
+        while True:
+            selection = self.units_to_scan(read)
+            anchors = selection.records.table.find_living(anchor_ids)
+            if not len(anchors := anchors[selection.eligible(anchors)]):
+                return no_records()
+            rows, unit_sizes = selection.members(anchors)
+            with contextlib.suppress(RecordsRemoved):
+                batch = self._assembled(read, selection, rows, cache, np.random.default_rng(read.seed))
+                return self._described(batch, rows, unit_sizes)
+
+    def _assembled(
+        self, read: Read, selection: Selection, rows: np.ndarray, cache: bool, rng: np.random.Generator
+    ) -> ColumnSet:
+        def gather(some: np.ndarray, fields: Container[str] | None) -> ColumnSet:
+            return self._replica.gather(some, fields, cache)
+
+        return read.unit.assemble(selection, rows, gather, read.fields, rng)
+
     def _described(self, batch: ColumnSet, rows: np.ndarray, unit_sizes: np.ndarray | None) -> ColumnSet:
         state = self._replica.state
         records = state.records
         uses = self.own_uses.peek(rows)
         if records.uses.values is not None:
             uses = uses + records.uses.peek(rows)
-        meta = batch.meta = Metadata(records.table.ids_of(rows), records.priority.peek(rows), uses=uses)
+        meta = batch.meta = Metadata(
+            records.table.ids_of(rows), records.priority.peek(rows), uses=uses, step_ids=batch.meta.step_ids
+        )
         if records.version.values is not None:
             meta.versions = shown_versions(records.version[rows])
         if records.episodes.id_of.values is not None:

@@ -19,7 +19,7 @@ _hookspec = pluggy.HookspecMarker("rollstore")
 class HookSpecs:
     """Implement any of these, with any of their arguments, on a module or an object.
 
-    The first five work in installed plugins (entry-point group `rollstore.plugins`). The last four work
+    The first six work in installed plugins (entry-point group `rollstore.plugins`). The last four work
     only in the `hooks` setting, so that installing a package never changes anyone's records.
     """
 
@@ -31,6 +31,11 @@ class HookSpecs:
     @_hookspec
     def rollstore_strategies(self) -> Mapping[str, Any]:
         """Strategy classes, or their `package.module:Class`, by name."""
+        raise NotImplementedError
+
+    @_hookspec
+    def rollstore_units(self) -> Mapping[str, Any]:
+        """Unit classes, or their `package.module:Class`, by name."""
         raise NotImplementedError
 
     @_hookspec

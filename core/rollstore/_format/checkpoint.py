@@ -1,6 +1,5 @@
 """The state as bytes, for checkpoints in the log and for snapshots."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Container
 from typing import Any
@@ -13,7 +12,9 @@ from rollstore._format import entries
 from rollstore._format.entries_2 import ExtendedWrite
 from rollstore._format.settings import Settings
 from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Part
+from rollstore._format.state.episodes import DERIVED_COLUMNS
 from rollstore._format.state.groups import Group
+from rollstore._format.state.open_episodes import OpenEpisodes
 from rollstore._format.state.state import EntryId, HandleState, Holding, State, Stream, Totals
 from rollstore._format.state.subscriptions import WAITING, Marks
 from rollstore._format.state.validity import check_state
@@ -70,6 +71,7 @@ class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     creator: int = 0
     waste: np.ndarray | None = None  # pairs of a chunk's first id and the bytes in it that no record needs
     dropped: dict[str, dict[str, int]] = {}  # for each subscription
+    step_numbers: np.ndarray | None = None  # see `EpisodeLinks.number_hints`
     format_2: _Format2 | None = None
 
 
@@ -109,8 +111,9 @@ def dump(state: State) -> bytes:
         groups=records.groups.by_id,
         open_groups=list(records.groups.open.values()),
         next_group=records.groups.next_id,
-        open_episodes={handle: list(keys.items()) for handle, keys in records.episodes.open.items()},
-        intact_episodes=np.array(list(records.episodes.intact), np.int64),
+        open_episodes={handle: keys.items() for handle, keys in records.episodes.open.items()},
+        intact_episodes=records.episodes.intact_ids(),
+        step_numbers=hints if len(hints := records.episodes.number_hints()) else None,
         waste=_dump_waste(state),
         dropped={name: each.dropped for name, each in records.subscriptions.items() if each.dropped},
         format_2=_dump_format_2(state) if state.format > 1 else None,
@@ -153,8 +156,10 @@ def _state_of(image: _Image) -> State:
     groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
     if image.groups:
         groups.id_of.array()
-    records.episodes.open = {handle: dict(keys) for handle, keys in image.open_episodes.items()}
-    _gather_steps(state, image.intact_episodes)
+    records.episodes.open = {handle: OpenEpisodes(keys) for handle, keys in image.open_episodes.items()}
+    hints = NO_ROWS if image.step_numbers is None else image.step_numbers
+    entries.require(entries.is_int64(hints) and entries.is_int64(image.intact_episodes), "episodes")
+    records.episodes.restore(image.intact_episodes, hints)
     _load_waste(state, image.waste)
     records.all_bytes = records.size.total(records.table.living())
     return state
@@ -239,10 +244,11 @@ def _dump_table(table: Table) -> _TableImage:
     rows = as_run(table.living())
     ids = table.ids[rows]
     starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
+    saved = {name: column for name, column in table.columns.items() if name not in DERIVED_COLUMNS}
     return _TableImage(
         np.stack([ids[starts], np.diff(starts, append=len(ids))], axis=1).reshape(-1),
-        {name: column.default for name, column in table.columns.items()},
-        {name: column.values[rows] for name, column in table.columns.items() if column.values is not None},
+        {name: column.default for name, column in saved.items()},
+        {name: column.values[rows] for name, column in saved.items() if column.values is not None},
     )
 
 
@@ -262,17 +268,3 @@ def _load_table(table: Table, image: _TableImage, count: int) -> None:
     for name, values in image.columns.items():
         entries.require(values.dtype == table.columns[name].dtype and len(values) == count, "columns")
         table.columns[name].array()[rows] = values
-
-
-def _gather_steps(state: State, intact: np.ndarray) -> None:
-    """List the steps of each intact episode again, since a checkpoint stores only which episodes those
-    are.
-    """
-    if len(intact):
-        table, episodes = state.records.table, state.records.episodes
-        of_row = episodes.id_of[slice(0, table.end)]
-        order = np.argsort(of_row, kind="stable")
-        ids, of_row = table.ids[order], of_row[order]
-        bounds = zip(of_row.searchsorted(intact), of_row.searchsorted(intact, side="right"), strict=True)
-        for episode, (start, stop) in zip(intact.tolist(), bounds, strict=True):
-            episodes.intact[episode] = array("q", ids[start:stop].tobytes())

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
 from rollstore._records.columns import OBJECT, Column, Columns, join_columns
 from rollstore._records.values import MISSING, Path
@@ -32,9 +33,12 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
     probabilities: np.ndarray | float | None = None
     weights: np.ndarray | float | None = None
     sources: np.ndarray | int | None = None
+    # Of windows: the ids as [n, steps] with -1 for padding, and which of those steps each field has.
+    step_ids: np.ndarray | None = None
+    places: dict[str, tuple[int, ...]] | None = None
 
     def is_empty(self) -> bool:
-        return set(map(type, msgspec.structs.astuple(self))) == {NoneType}
+        return set(map(type, astuple(self))) == {NoneType}
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value is not None}
@@ -42,12 +46,12 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
 
 MetadataName = Literal[
     "ids", "priorities", "versions", "groups", "group_sizes", "episode_keys", "episode_breaks", "episodes",
-    "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources",
+    "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources", "step_ids",
 ]  # fmt: skip
 
 # What stands for a record that has no value. Its type gives the dtype.
 _ABSENT: dict[str, Any] = {
-    **dict.fromkeys(["ids", "versions", "episodes", "steps", "previous_steps"], -1),
+    **dict.fromkeys(["ids", "versions", "episodes", "steps", "previous_steps", "step_ids"], -1),
     **dict.fromkeys(["group_sizes", "episode_breaks", "origins", "uses", "sources"], 0),
     **dict.fromkeys(["groups", "episode_keys"]),
     "priorities": np.nan,
@@ -74,7 +78,9 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
         lengths = [part.length for part in filled]
         joined = cls(join_columns([part.columns for part in filled], lengths), sum(lengths))
         names: set[Any] = {name for part in filled for name in part.meta.given()}
-        for name in names:
+        if "places" in names:
+            joined.meta.places = filled[0].meta.places
+        for name in names - {"places"}:
             setattr(joined.meta, name, np.concatenate([part.metadata(name) for part in filled]))
         if any(part.offsets is not None for part in filled):
             unit_sizes = (np.diff(part.unit_offsets()) for part in filled)
@@ -124,10 +130,8 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
 
     def copy(self) -> "ColumnSet":
         columns = {path: column.copy() for path, column in self.columns.items()}
-        meta = Metadata(
-            *[v.copy() if type(v) is np.ndarray else v for v in msgspec.structs.astuple(self.meta)]
-        )
-        return ColumnSet(columns, self.length, meta, self.offsets, self.ragged)
+        meta: list[Any] = [v.copy() if type(v) is np.ndarray else v for v in astuple(self.meta)]
+        return ColumnSet(columns, self.length, Metadata(*meta), self.offsets, self.ragged)
 
     def take(self, indices: np.ndarray | slice) -> "ColumnSet":
         """Some records with their metadata, and without the fields that none of them has."""
@@ -137,8 +141,22 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
             if column.kind != OBJECT or any(item is not MISSING for item in part.values):
                 columns[path] = part
         length = len(range(self.length)[indices] if isinstance(indices, slice) else indices)
-        meta = [v[indices] if type(v) is np.ndarray else v for v in msgspec.structs.astuple(self.meta)]
+        meta: list[Any] = [v[indices] if type(v) is np.ndarray else v for v in astuple(self.meta)]
         return ColumnSet(columns, length, Metadata(*meta), None, self.ragged)
+
+    @property
+    def unit_count(self) -> int:
+        return self.length if self.offsets is None else len(self.offsets) - 1
+
+    def take_units(self, units: np.ndarray | slice) -> "ColumnSet":
+        """Like `take`, with indices that count units."""
+        if self.offsets is None:
+            return self.take(units)
+        starts, lengths = self.offsets[:-1][units], np.diff(self.offsets)[units]
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        part = self.take(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
+        part.offsets = offsets
+        return part
 
     def path_of(self, name: str) -> Path | None:
         """The field that a name means. Dots may lead into nested mappings, or be part of a key."""

@@ -15,7 +15,7 @@ def renumbered(batch: ColumnSet, source: int, sources: int) -> ColumnSet:
     meta = batch.meta
     if batch.length:
         meta.ids = whole_ids(batch.metadata("ids"), source, sources)
-    for name in ("episodes", "steps", "previous_steps"):
+    for name in ("episodes", "steps", "previous_steps", "step_ids"):
         if (ids := getattr(meta, name)) is not None:
             setattr(meta, name, np.where(ids < 0, ids, whole_ids(ids, source, sources)))
     return batch

@@ -1,5 +1,7 @@
 """What one lease or sample asks for."""
 
+from typing import Any
+
 import msgspec
 
 from rollstore._records.projection import Fields
@@ -23,6 +25,7 @@ class Read(msgspec.Struct, frozen=True):
     where: Where = EVERYTHING
     distinct: bool = False  # of a sample; a lease always is
     budget: tuple[tuple[str, float], ...] = ()  # of a lease
+    finish: Any = None  # what the handle does with the result. No engine ever gets it
 
     @property
     def leasing(self) -> bool:

@@ -48,7 +48,9 @@ class Unit(msgspec.Struct, frozen=True):
         assert self.leased_as is not None
         return SELECTIONS[self.leased_as](records, filter)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
+    def assemble(
+        self, selection: Selection, rows: np.ndarray, gather: Gather, fields: Fields, rng: np.random.Generator
+    ) -> ColumnSet:
         return projected(gather(rows, top_level(fields)), fields)
 
 
@@ -68,20 +70,21 @@ class WholeEpisodes(Unit, frozen=True):
     leased_as: ClassVar[UnitName | None] = "episodes"
 
 
-def _is_of_the_last_step(name: str) -> bool:
+def is_of_the_last_step(name: str) -> bool:
     return name in END_FLAGS or name == "next" or name.startswith("next_")
 
 
+FLAGS_ONLY = Matching(may_mark_an_end)
 _OF_EVERY_STEP = Matching(lambda name: name == "reward" or may_mark_an_end(name))
 
 
-def _with_flags(fields: Fields) -> Container[str] | None:
+def with_flags(fields: Fields) -> Container[str] | None:
     """A window is checked for end flags, whether or not the read wants them."""
     wanted = top_level(fields)
     return None if wanted is None else Matching(lambda name: name in wanted or may_mark_an_end(name))
 
 
-def _refuse_crossing(
+def refuse_crossing(
     steps: ColumnSet, by_window: Callable[[np.ndarray], np.ndarray], goes_on: np.ndarray
 ) -> None:
     """Episodes end only at the proper flags. A window must not run past a flag of another name in silence.
@@ -107,13 +110,15 @@ class NStepReturns(Unit, frozen=True):
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return WindowSelection(records, filter, self.n, may_shorten=True, usable=usable)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
-        steps = records.episodes.windows(rows, self.n)
+    def assemble(
+        self, selection: Selection, rows: np.ndarray, gather: Gather, fields: Fields, rng: np.random.Generator
+    ) -> ColumnSet:
+        steps = selection.records.episodes.windows(rows, self.n)
         taken = np.ones(steps.shape, bool)
         taken[1:] = steps[1:] != steps[:-1]
-        wanted_fields = _with_flags(fields)
+        wanted_fields = with_flags(fields)
         of_last = Matching(
-            lambda name: _is_of_the_last_step(name) and (wanted_fields is None or name in wanted_fields)
+            lambda name: is_of_the_last_step(name) and (wanted_fields is None or name in wanted_fields)
         )
         first, last = gather(rows, wanted_fields), gather(steps[-1], of_last)
         every = gather(steps.reshape(-1), _OF_EVERY_STEP)
@@ -127,7 +132,7 @@ class NStepReturns(Unit, frozen=True):
                 raise RecordError(
                     f"NStep reads the field {wanted!r}, which these steps call {found[0]!r}: rename it"
                 )
-        _refuse_crossing(every, lambda mask: mask.reshape(steps.shape), taken[1:])
+        refuse_crossing(every, lambda mask: mask.reshape(steps.shape), taken[1:])
         if ("terminated",) not in last.columns and last.below(("terminated",)):
             raise RecordError(
                 "NStep needs 'terminated' as a single flag: rename the mapping, and write the flag"
@@ -138,7 +143,7 @@ class NStepReturns(Unit, frozen=True):
         rewards[~taken] = 0
         total = np.einsum("k,k...->...", self.gamma ** np.arange(self.n), rewards)
         discount = np.where(flag(last, "terminated"), 0, self.gamma ** taken.sum(axis=0))
-        columns = {path: c for path, c in first.columns.items() if not _is_of_the_last_step(path[0])}
+        columns = {path: c for path, c in first.columns.items() if not is_of_the_last_step(path[0])}
         computed = {("reward",): dense(total.astype(dtype)), ("discount",): dense(discount.astype(dtype))}
         return projected(
             first.with_columns(columns | last.columns | computed),
@@ -155,6 +160,8 @@ def _rewards(steps: ColumnSet) -> np.ndarray:
 
 
 class Windows(Unit, frozen=True):
+    """Slices without padding or any other option. `windows.Steps` does those."""
+
     length: int
     noun: ClassVar[str] = "slices"
     leased_as: ClassVar[UnitName | None] = None
@@ -162,21 +169,26 @@ class Windows(Unit, frozen=True):
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return WindowSelection(records, filter, self.length, may_shorten=False, usable=usable)
 
-    def assemble(self, records: Records, rows: np.ndarray, gather: Gather, fields: Fields) -> ColumnSet:
-        steps = gather(records.episodes.windows(rows, self.length).T.reshape(-1), _with_flags(fields))
-        _refuse_crossing(steps, lambda mask: mask.reshape(-1, self.length).T, np.array(True))
-        steps = projected(steps, fields)
-        return ColumnSet({path: self._fold(column) for path, column in steps.columns.items()}, len(rows))
+    def assemble(
+        self, selection: Selection, rows: np.ndarray, gather: Gather, fields: Fields, rng: np.random.Generator
+    ) -> ColumnSet:
+        at = selection.records.episodes.windows(rows, self.length).T
+        steps = gather(at.reshape(-1), with_flags(fields))
+        refuse_crossing(steps, lambda mask: mask.reshape(-1, self.length).T, np.array(True))
+        columns = projected(steps, fields).columns
+        batch = ColumnSet({path: folded(column, self.length) for path, column in columns.items()}, len(rows))
+        batch.meta.step_ids = selection.records.table.ids.take(at)
+        return batch
 
-    def _fold(self, column: Column) -> Column:
-        shape = (len(column.values) // self.length, self.length)
-        if column.kind != OBJECT:
-            return Column(ARRAY, column.values.reshape(*shape, *column.values.shape[1:]))
-        folded = []
-        for items in column.values.reshape(shape).tolist():
-            array = stacked(items)
-            plain = [None if item is MISSING else item for item in items]
-            folded.append(
-                MISSING if all(item is MISSING for item in items) else plain if array is None else array
-            )
-        return column_of(folded)
+
+def folded(column: Column, length: int) -> Column:
+    """Every `length` records as one."""
+    shape = (len(column.values) // length, length)
+    if column.kind != OBJECT:
+        return Column(ARRAY, column.values.reshape(*shape, *column.values.shape[1:]))
+    runs = []
+    for items in column.values.reshape(shape).tolist():
+        array = stacked(items)
+        plain = [None if item is MISSING else item for item in items]
+        runs.append(MISSING if all(item is MISSING for item in items) else plain if array is None else array)
+    return column_of(runs)

@@ -1,21 +1,30 @@
 """Links each step to its neighbours in its episode, however the episodes interleave."""
 
-from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rollstore._format.entries_2 import FOLLOWS_GAP, STARTS_EPISODE
+from rollstore._format.state.open_episodes import CLOSED, Keys, OpenEpisodes
+from rollstore._format.state.step_lists import StepLists
 from rollstore._tables.indexes import PRESENCE, Indexes
 from rollstore._tables.table import GONE, NO_ROWS, Rows, Table
 
 NO_EPISODE = -1
 MOST_OPEN = 65_536
+DERIVED_COLUMNS = ("intact", "step number")
+"""A checkpoint leaves these out, since release 0.1.0 would refuse them. `restore` fills them again."""
 # In place of the id of the following step.
 _NOT_YET, _ENDS_HERE = -1, -2
-# In place of the id of the previous step, which was never written.
-_LOST = -2
+# In place of the id of the previous step: there is none, or it was never written.
+_STARTS_HERE, _LOST = CLOSED, -2
+
+
+def _latest(marked: np.ndarray) -> np.ndarray:
+    """For each index, the last one up to it that is marked."""
+    return np.maximum.accumulate(np.arange(len(marked)) * marked)
 
 
 class EpisodeLinks:
@@ -24,19 +33,26 @@ class EpisodeLinks:
     def __init__(self, table: Table, indexes: Indexes) -> None:
         self._table, self._indexes = table, indexes
         self.id_of = table.column("episode", np.int64, NO_EPISODE)
-        self.previous = table.column("previous", np.int64, -1)
-        self._following = table.column("following", np.int64, _ENDS_HERE)
-        self.open: dict[
-            int, dict[Any, tuple[int, int]]
-        ] = {}  # for each handle and key, the episode and its last step
-        self.intact: dict[int, array[int]] = {}  # the steps of episodes that have lost none
+        self.previous = table.column("previous", np.int64, _STARTS_HERE)
+        self.following = table.column("following", np.int64, _ENDS_HERE)
+        self._intact = table.column("intact", bool)  # on the first step of an episode that has lost none
+        # From 1, and again from 1 at a step that is written when the one before it is not stored.
+        # It is 0 for a record without an episode. No rule depends on it.
+        self.number = table.column("step number", np.uint32)
+        self.open: dict[int, OpenEpisodes] = {}  # by handle
+        self._stored = StepLists(table, self.id_of)
+
+    def running_under(self, handle: int, key: Any) -> tuple[int, int] | None:
+        """The episode that the handle has open under the key, and its last step."""
+        running = self.open.get(handle)
+        return None if running is None else running.get(key)
 
     def link(
         self,
         handle: int,
         rows: slice,
-        keys: Sequence[Any],
-        ends: Sequence[bool],
+        keys: Keys,
+        ends: Sequence[bool] | np.ndarray,
         breaks: Sequence[int] | None,
     ) -> None:
         """Add each new step to the episode that its handle has open under its key, or start one.
@@ -44,41 +60,74 @@ class EpisodeLinks:
         An end flag frees the key. A step that follows a gap is not linked to the one before, and its
         episode is no longer intact.
         """
-        running = self.open.setdefault(handle, {})
-        ids = self._table.ids[rows]
-        episodes, previous = [], []
-        for step, key, end, how in zip(ids.tolist(), keys, ends, breaks or [0] * len(ids), strict=True):
-            episode, last = (NO_EPISODE, -1) if key is None else running.pop(key, (step, -1))
-            if how & STARTS_EPISODE and key is not None:
-                episode, last = step, -1
-            if how & FOLLOWS_GAP and key is not None:
-                self.intact.pop(episode, None)
-                last = _LOST
-            elif episode == step:
-                self.intact[episode] = array("q", [step])
-            elif episode in self.intact:
-                self.intact[episode].append(step)
-            if key is not None and not end:
-                running[key] = (episode, step)
-            episodes.append(episode)
-            previous.append(last)
-        while len(running) > MOST_OPEN:  # keys that were given up must not pile up
-            del running[next(iter(running))]
-        self.id_of.array()[rows] = episodes
-        self.previous.array()[rows] = previous
-        following = self._following.array()
-        following[rows] = [
-            _ENDS_HERE if end or key is None else _NOT_YET for key, end in zip(keys, ends, strict=True)
-        ]
-        before = self._table.find(self.previous[rows])
-        linked = before != GONE
-        following[before[linked]] = ids[linked]
+        if (running := self.open.get(handle)) is None:
+            running = self.open[handle] = OpenEpisodes()
+        lanes = running.lanes(keys)
+        order, slots, repeats = lanes.order, lanes.slots, lanes.repeats
+        own = rows if isinstance(order, slice) else order + rows.start
+        ids, ended = self._table.ids[own], np.asarray(ends, bool)[order]
+        left_open = ids.copy()
+        left_open[ended] = CLOSED
+
+        previous = running.last[slots].copy()
+        if repeats is not None:
+            np.copyto(previous[1:], left_open[:-1], where=repeats[1:])
+        how = None if breaks is None else np.array(breaks)[order]
+        if how is not None:
+            previous[how & STARTS_EPISODE > 0] = _STARTS_HERE
+        starts = previous == _STARTS_HERE
+        episodes = running.episode[slots]
+        np.copyto(episodes, ids, where=starts)
+        if repeats is not None:
+            episodes = episodes[_latest(starts | ~repeats)]
+        running.episode[slots], running.last[slots] = episodes, left_open  # of repeated slots the last wins
+        running.keep_at_most(MOST_OPEN)  # keys that were given up must not pile up
+
+        self._intact.array()[own] = starts
+        if how is not None:
+            after_gap = how & FOLLOWS_GAP > 0
+            previous[after_gap] = _LOST
+            self._intact[self._table.find_living(episodes[after_gap])] = False
+        self.id_of.array()[own], self.previous.array()[own] = episodes, previous
+        following, before = self.following.array(), self._table.find(previous)
+        following[own] = _NOT_YET - ended.view(np.int8)  # which is _ENDS_HERE for those that have ended
+        following[before] = ids
+        following[GONE] = _ENDS_HERE  # that row must keep its defaults
+        numbers = self.number.array().take(before) + np.uint32(1)
+        self.number[own] = numbers if repeats is None else _counted_on(numbers, before < rows.start)
+        self._stored.add(rows)
 
     def leave(self, rows: Rows) -> None:
         """An episode that loses a step is no longer intact."""
-        broken = [episode for episode in set(self.id_of[rows].tolist()) if self.intact.pop(episode, None)]
-        if broken:
-            self._indexes.touch(self._table.find_living(np.array(broken)), PRESENCE)
+        self._stored.remove(rows)
+        firsts = self._table.find(self.id_of[rows])
+        if len(broken := firsts[self._intact.array().take(firsts)]):
+            self._intact[broken] = False
+            self._indexes.touch(broken, PRESENCE)
+
+    def intact_ids(self) -> np.ndarray:
+        """The episodes that have lost no step, finished or not."""
+        return NO_ROWS if self._intact.values is None else self._table.ids[self._intact.values]
+
+    def number_hints(self) -> np.ndarray:
+        """Pairs of an id and a number, for the steps whose number does not follow from the stored links."""
+        rows = NO_ROWS if self.number.values is None else self._table.living()
+        rows = rows[(self.number[rows] > 1) & (self._table.find(self.previous[rows]) == GONE)]
+        return np.stack([self._table.ids[rows], self.number[rows]], axis=1).reshape(-1)
+
+    def restore(self, intact_ids: np.ndarray, number_hints: np.ndarray) -> None:
+        """Fill the derived columns of a table that was loaded."""
+        if self.id_of.values is None:
+            return
+        table, numbers = self._table, self.number.array()
+        self._intact.array()[table.find_living(intact_ids)] = True
+        rows = table.living()
+        rows = rows[self.id_of[rows] != NO_EPISODE]
+        rows = rows[self.id_of[rows].argsort(kind="stable")]
+        numbers[rows] = 1
+        numbers[table.find(number_hints[::2])] = number_hints[1::2]
+        numbers[GONE] = 0
+        numbers[rows] = _counted_on(numbers[rows], table.find(self.previous[rows]) == GONE)
 
     def leaders(self, rows: np.ndarray) -> np.ndarray:
         """The rows of the first steps of these rows' episodes, where they are still stored."""
@@ -87,14 +136,48 @@ class EpisodeLinks:
     def member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each row that starts a finished, intact episode, its steps."""
         members = [NO_ROWS] * len(rows)
-        ids = self._table.ids[rows]
-        indices = [p for p in np.flatnonzero(self.id_of[rows] == ids).tolist() if ids[p] in self.intact]
-        steps = [self.intact[episode] for episode in ids[indices].tolist()]
-        last_rows = self._table.find(np.array([each[-1] for each in steps], np.int64))
-        for index, each, following in zip(indices, steps, self._following[last_rows], strict=True):
-            if following == _ENDS_HERE:
-                members[index] = np.array(each, np.int64)
+        indices = np.flatnonzero(self._intact[rows])
+        if len(indices):
+            indices, stored = indices[self.finished(rows[indices])], self._stored.current()
+            for index, episode in zip(indices.tolist(), self.id_of[rows[indices]].tolist(), strict=True):
+                members[index] = np.array(stored[episode], np.int64)
         return members
+
+    def finished(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of the rows whose episode has ended at a step that is stored, or that have no episode."""
+        episodes, indices = np.unique(self.id_of[rows], return_inverse=True)
+        stored = self._stored.current()
+        lasts = np.array([stored.get(episode, [-1])[-1] for episode in episodes.tolist()], np.int64)
+        return (self.following[self._table.find(lasts)] == _ENDS_HERE)[indices]  # type: ignore[no-any-return]
+
+    def with_whole_episodes(self, rows: np.ndarray) -> np.ndarray:
+        """These rows and, for each that ends an episode, all stored steps of that episode."""
+        ended, stored = self.id_of[rows[self.following[rows] == _ENDS_HERE]], self._stored.current()
+        steps = [np.array(stored[episode], np.int64) for episode in set(ended.tolist()) & stored.keys()]
+        return np.union1d(rows, self._table.find(np.concatenate(steps))) if steps else rows
+
+    def among_stored(self, rows: np.ndarray, fractions: np.ndarray, from_own: bool) -> np.ndarray:
+        """For each row, the step that lies this far through the stored steps of its episode.
+
+        Fractions are below 1. `from_own` leaves out the steps before the row's own.
+        """
+        stored, found = self._stored.current(), self._table.ids[rows].tolist()
+        wanted = zip(self.id_of[rows].tolist(), fractions.tolist(), strict=True)
+        for index, (episode, fraction) in enumerate(wanted):
+            if episode != NO_EPISODE:
+                steps = stored[episode]
+                start = bisect_left(steps, found[index]) if from_own else 0
+                found[index] = steps[start + int(fraction * (len(steps) - start))]
+        return self._table.find(np.array(found, np.int64))
+
+    def earlier(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """Like `windows`, but backwards. The first step of an episode repeats."""
+        steps = np.empty((length, len(rows)), np.int64)
+        steps[0] = rows
+        for offset in range(1, length):
+            previous = self.previous[rows]
+            rows = steps[offset] = np.where(previous == _STARTS_HERE, rows, self._table.find(previous))
+        return steps
 
     def windows(self, rows: np.ndarray, length: int) -> np.ndarray:
         """Rows of `length` steps from each row on, as [length, n].
@@ -104,7 +187,7 @@ class EpisodeLinks:
         steps = np.empty((length, len(rows)), np.int64)
         steps[0] = rows
         for offset in range(1, length):
-            following = self._following[rows]
+            following = self.following[rows]
             rows = steps[offset] = np.where(following == _ENDS_HERE, rows, self._table.find(following))
         return steps
 
@@ -115,3 +198,17 @@ class EpisodeLinks:
             rows = self._table.find_living(self.previous[rows])
             found.append(rows)
         return np.unique(np.concatenate(found))
+
+    def with_later(self, rows: np.ndarray, distance: int) -> np.ndarray:
+        """These rows and the steps up to `distance` after them."""
+        found = [rows]
+        for _ in range(distance):
+            rows = self._table.find_living(self.following[rows])
+            found.append(rows)
+        return np.unique(np.concatenate(found))
+
+
+def _counted_on(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Each number that is not known is one more than the one before it."""
+    latest = _latest(known)
+    return numbers[latest] + (np.arange(len(numbers)) - latest)  # type: ignore[no-any-return]

@@ -118,11 +118,15 @@ class Records:
         """A record without a priority gets the largest one among the visible records, or 1."""
         if self.priority.values is None or not self.count:
             return 1.0
+        return self.largest_priorities().largest
+
+    def largest_priorities(self) -> MaxTree:
+        """An index of the priorities of the visible records."""
 
         def score(rows: np.ndarray) -> np.ndarray:
             return np.where(self.visible(rows), self.priority[rows], -np.inf)
 
-        return self.indexes.tree(MaxTree, Scoring("largest priority", PRESENCE | PRIORITY, score)).largest
+        return self.indexes.tree(MaxTree, Scoring("largest priority", PRESENCE | PRIORITY, score))
 
     def add(self, ids: np.ndarray, sizes: np.ndarray, nbytes: int) -> slice:
         """Add records that are ready for every subscription. `sizes` has one value, or one for each."""
@@ -155,7 +159,7 @@ class Records:
             subscription.forget(rows, all_leased)
         if self.groups.in_use:
             self.groups.leave(rows)
-        if self.episodes.intact:
+        if self.episodes.id_of.values is not None:
             self.episodes.leave(rows)
         self.table.remove(rows)
         self.indexes.touch(rows, PRESENCE)

@@ -1,0 +1,49 @@
+"""Columns with two leading axes, such as [time, environment] or [window, step], as one record for each."""
+
+from typing import Any
+
+import numpy as np
+
+from rollstore._base.errors import RecordError
+from rollstore._batches.per_record import episode_keys_of
+from rollstore._records.column_set import ColumnSet, no_records
+from rollstore._records.columns import OBJECT, Column, Columns, bad_field, column_of, dense
+from rollstore._records.values import Path
+
+
+def flattened(path: Path, column: Column, shape: tuple[int, ...], axes: str) -> Column:
+    """Raises RecordError unless the column's first two axes have this shape. `axes` says what they are."""
+    values = column.values
+    if column.kind != OBJECT:
+        if values.shape[:2] == shape:
+            return dense(values.reshape(shape[0] * shape[1], *values.shape[2:]))
+        found = f"shape {values.shape}"
+    elif len(values) == shape[0] and all(_length(row) == shape[1] for row in values):
+        return column_of([item for row in values for item in row])
+    else:
+        found = f"{len(values)} rows, or rows of another length"
+    raise bad_field(None, path, f"expected [{axes}, ...] = [{shape[0]}, {shape[1]}, ...], got {found}")
+
+
+def _length(row: Any) -> int | None:
+    return len(row) if isinstance(row, list) or (isinstance(row, np.ndarray) and row.ndim) else None
+
+
+def steps_of(columns: Columns, episode: Any) -> ColumnSet:
+    """The steps of a [time, environment] block, each with the key of its environment."""
+    if not columns:
+        raise RecordError("a block needs at least one field")
+    first_path, first = next(iter(columns.items()))
+    if not len(first.values):
+        return no_records()
+    width = _length(first.values[0])
+    if width is None:
+        raise bad_field(None, first_path, "expected [time, environment, ...], got only one axis")
+    shape = (len(first.values), width)
+    flat = {path: flattened(path, column, shape, "time, environment") for path, column in columns.items()}
+    keys = np.arange(width) if episode is None else episode
+    if isinstance(keys, str) or not hasattr(keys, "__len__") or len(keys) != width:
+        raise RecordError(f"episode takes a key for each of the {width} environments, got {episode!r}")
+    steps = ColumnSet(flat, shape[0] * width)
+    steps.meta.episode_keys = np.tile(episode_keys_of(keys, width), shape[0])
+    return steps

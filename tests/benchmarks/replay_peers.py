@@ -21,7 +21,7 @@ class Rollstore:
         return batch
 
     def finish(self):
-        len(self.buffer)
+        self.buffer.stats()  # stores what is staged
 
 
 class Cpprb:
@@ -63,6 +63,10 @@ class TorchRL:
     def write(self, columns):
         tensors = {name: self._torch.from_numpy(column) for name, column in columns.items()}
         self._buffer.extend(self._TensorDict(tensors, batch_size=len(columns["reward"])))
+
+    def write_one(self, record):
+        tensors = {name: self._torch.as_tensor(value) for name, value in record.items()}
+        self._buffer.add(self._TensorDict(tensors, batch_size=()))
 
     def sample_and_update(self, n, priorities):
         batch, info = self._buffer.sample(n, return_info=True)

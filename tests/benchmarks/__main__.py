@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.benchmarks import report
 from tests.support.ray_cluster import keep_on_loopback
 
-PARTS = ["replay", "queues", "through_ray", "memory", "importing", "scaling", "updates", "release"]
+PARTS = ["loops", "replay", "queues", "through_ray", "memory", "importing", "scaling", "updates", "release"]
 
 
 def main():

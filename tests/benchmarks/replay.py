@@ -65,15 +65,7 @@ def _table(workload, make, capacity, plan, rounds, **settings):
 
 
 def run(folder, rounds):
-    plan = {
-        "sample 256": {CPPRB: 1.5, TORCHRL: None, SB3: None, RING: None},
-        "write 1": {CPPRB: 3, SB3: None, RING: None},
-        "write 256": {CPPRB: 1.5, TORCHRL: None, RING: None},
-        "write 1 and sample 32 in turn": {CPPRB: None, SB3: None},
-    }
-    yield from _table("S", small, CAPACITY, plan, rounds)
-    plan = {"prioritized sample 256 and update": {CPPRB: 1.5, TORCHRL: None}}
-    yield from _table("S", small, CAPACITY, plan, rounds, prioritized=True)
+    yield from _table("S", small, CAPACITY, {"write 256": {CPPRB: 1.5, TORCHRL: None, RING: None}}, rounds)
     yield from _table("A", atari, 20_000, {"sample 32": {CPPRB: 1.0, RING: None}}, rounds)
 
     on_disk = filled(peers.Rollstore, CAPACITY, target=folder / "replay.db")

@@ -10,6 +10,7 @@ from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Steps, T
 from rollstore._engine import updating
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
+from rollstore._engine.preview import Previews
 from rollstore._engine.private import PrivateReplica
 from rollstore._engine.reading import Reading
 from rollstore._engine.session import Session
@@ -18,6 +19,7 @@ from rollstore._engine.writing import Writing
 from rollstore._format import entries
 from rollstore._format.settings import Settings
 from rollstore._format.state.state import State
+from rollstore._kernels import compiled
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.values import Limits
 from rollstore._selection.read import Read
@@ -32,10 +34,13 @@ class LocalEngine(Engine):
         self.does_io, self.sharing = self.replica.does_io, backend.sharing
         self.shared_path = None if backend.sharing == "private" else backend.path
         self._staging: Staging | None = None
+        self._previews: Previews | None = None
         if isinstance(self.replica, PrivateReplica):
             self._staging = Staging(session, limits)
             # Bound directly, since one more call would add a tenth to a small write.
             self.stage = self._staging.write  # type: ignore[method-assign]
+            if compiled:
+                self._previews = Previews(session, self.replica, self._staging, self.reading)
 
     @property
     def settings(self) -> Settings:
@@ -51,11 +56,14 @@ class LocalEngine(Engine):
         return self._writing.write(batch, sizes, key, timeout)
 
     def sample_at_once(self, read: Read) -> ColumnSet | None:
+        if self._previews and (batch := self._previews.sample(read)) is not None:
+            return batch
         return self.reading.plain_sample(read.n) if read.is_plain_sample else None
 
     def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        with self.session:
-            self.session.commit(entries.Prioritize(ids, priorities))
+        if not (self._previews and self._previews.prioritize(ids, priorities)):
+            with self.session:
+                self.session.commit(entries.Prioritize(ids, priorities))
 
     def size(self) -> int:
         if self._staging and (size := self._staging.size()) is not None:

@@ -9,11 +9,13 @@ TRINITY_PINS = tests/support/constraints-trinity.txt
 LIBRARIES_VENV ?= .venv-libraries
 LIBRARIES_PINS = tests/support/requirements-libraries.txt
 KERNELS = $(wildcard core/rollstore/_kernels/*.p[yx][xi])  # an install compiles them again
+FRAMEWORKS_VENV ?= .venv-frameworks
+FRAMEWORKS_PINS = tests/support/requirements-frameworks.txt
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: demo test test-all test-lowest test-trinity test-libraries lint docs bench soak servers
+.PHONY: demo test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench soak servers
 
 demo: $(VENV)/.demo
 	$(BIN)/rollstore demo
@@ -37,6 +39,10 @@ test-trinity: $(TRINITY_VENV)/.trinity
 test-libraries: $(LIBRARIES_VENV)/.libraries
 	OMP_NUM_THREADS=1 $(LIBRARIES_VENV)/bin/python -m pytest tests/contrib/data/libraries
 
+# The plug-ins under TransferQueue, verl, Trinity-RFT 0.6 and TRL, and under slime if SLIME_CHECKOUT names a clone.
+test-frameworks: $(FRAMEWORKS_VENV)/.frameworks
+	OMP_NUM_THREADS=1 $(FRAMEWORKS_VENV)/bin/python -m pytest tests/contrib/frameworks
+
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -55,7 +61,7 @@ soak: $(VENV)/.test servers
 servers: $(VENV)/.created
 	@sh tests/support/install-servers.sh $(VENV)/servers
 
-$(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV) $(LIBRARIES_VENV)): pyproject.toml constraints.txt
+$(addsuffix /.created,$(VENV) $(BENCH_VENV) $(LOWEST_VENV) $(TRINITY_VENV) $(LIBRARIES_VENV) $(FRAMEWORKS_VENV)): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --upgrade pip
 	@touch $@
@@ -92,6 +98,13 @@ $(LIBRARIES_VENV)/.libraries: $(LIBRARIES_VENV)/.created $(LIBRARIES_PINS)
 	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $(LIBRARIES_PINS)
 	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	$(@D)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D)/lerobot-2 lerobot==0.3.3 datasets==3.6.0
+	@touch $@
+
+# verl installs a package named `tests`, which would hide ours.
+$(FRAMEWORKS_VENV)/.frameworks: $(FRAMEWORKS_VENV)/.created $(FRAMEWORKS_PINS)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $(FRAMEWORKS_PINS)
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --editable .
+	rm -rf $(@D)/lib/*/site-packages/tests
 	@touch $@
 
 $(BENCH_VENV)/.bench: $(BENCH_VENV)/.created $(KERNELS)

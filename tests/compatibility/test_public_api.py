@@ -5,7 +5,7 @@ A signature that gains a parameter with a default gets a second line beside its 
 """
 
 import ast
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -22,6 +22,7 @@ NEED_TORCH = (
     "rollstore_contrib.trainers.rllib",
     "rollstore_contrib.trainers.sb3",
 )
+FRAMEWORKS = "rollstore_contrib.frameworks."  # tests/contrib/frameworks checks these
 
 
 def pinned_lines():
@@ -34,6 +35,13 @@ def public_modules():
         parts = parts[:-1] if parts[-1] == "__init__" else parts
         if top in ("core", "backends", "contrib") and not any(part.startswith("_") for part in parts):
             yield ".".join(parts)
+
+
+def importable_modules():
+    """A framework's plug-in imports only where that framework is installed."""
+    for name in public_modules():
+        if not name.startswith(FRAMEWORKS) or importlib.util.find_spec(name.removeprefix(FRAMEWORKS)):
+            yield name
 
 
 def signature(function):
@@ -125,8 +133,9 @@ def test_the_pin_allows_only_new_parameters_with_defaults(present, holds):
 
 
 def test_public_names_signatures_and_flags_are_as_pinned():
-    present = {*lines_of(name for name in public_modules() if name not in NEED_TORCH), *command_lines()}
-    assert_as_pinned(present, {line for line in pinned_lines() if not line.startswith(NEED_TORCH)})
+    apart = (*NEED_TORCH, FRAMEWORKS)
+    present = {*lines_of(name for name in public_modules() if not name.startswith(apart)), *command_lines()}
+    assert_as_pinned(present, {line for line in pinned_lines() if not line.startswith(apart)})
 
 
 @pytest.mark.torch
@@ -148,5 +157,5 @@ def test_plugins_import_only_public_names_of_the_core(folder):
 
 
 if __name__ == "__main__":
-    lines = sorted({*pinned_lines(), *lines_of(public_modules()), *command_lines()})
+    lines = sorted({*pinned_lines(), *lines_of(importable_modules()), *command_lines()})
     Path(__file__).with_name("public_api.txt").write_text("\n".join(lines) + "\n")

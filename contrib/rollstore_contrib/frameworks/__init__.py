@@ -1,0 +1,1 @@
+"""Plug-ins for frameworks that post-train language models. Each module imports its own framework."""

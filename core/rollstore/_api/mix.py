@@ -101,6 +101,7 @@ class _Mix(Reader):
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        unit: UnitSpec = None,
     ) -> Iterator[Batch]:
         """Ends with the first reader that runs out, since the shares could not hold after that."""
         size, shares = whole_number("batch_size", batch_size), _Shares(self._shares)
@@ -112,9 +113,8 @@ class _Mix(Reader):
         )
         # With drop_last, each reader must give all ranks equally many records.
         even = drop_last and shard is not None
-        order: dict[str, Any] = {"shuffle": shuffle, "epochs": epochs, "shard": shard, "seed": seed} | given(
-            fields, where
-        )
+        order: dict[str, Any] = {"shuffle": shuffle, "epochs": epochs, "shard": shard, "seed": seed}
+        order |= given(fields, where) | ({} if unit is None else {"unit": unit})
         scans = [
             reader.scan(max(int(share * size), 1), offset=int(start), drop_last=even, **order)
             for reader, share, start in zip(self._readers, self._shares, offsets, strict=True)
@@ -128,19 +128,20 @@ class _Mix(Reader):
         while True:
             parts = {}
             for source, count in enumerate(shares.counts(size)):
-                while len(held[source]) < count and (more := next(scans[source], None)) is not None:
+                while held[source].unit_count < count and (more := next(scans[source], None)) is not None:
                     held[source] = ColumnSet.join([held[source], columns_of(more)])
-                parts[source] = held[source].take(slice(count))
-                held[source] = held[source].take(slice(count, None))
+                parts[source] = held[source].take_units(slice(count))
+                held[source] = held[source].take_units(slice(count, None))
             batch = self._joined(parts)
-            if len(batch) == size or (len(batch) and not drop_last):
+            is_full = columns_of(batch).unit_count == size
+            if is_full or (len(batch) and not drop_last):
                 yield batch
-            if len(batch) < size:
+            if not is_full:
                 return
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        own_ids, sources = np.divmod(intake.record_ids(ids), len(self._readers))
-        checked = intake.finite_priorities(priorities, len(own_ids))
+        whole_ids, checked = intake.ids_with_priorities(ids, priorities)
+        own_ids, sources = np.divmod(whole_ids, len(self._readers))
         for source in np.unique(sources):
             self._readers[source].update_priorities(own_ids[sources == source], checked[sources == source])
 

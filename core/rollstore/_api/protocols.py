@@ -85,7 +85,10 @@ class Reader(Protocol):
         """
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Set finite priorities. Ids that have left are ignored; of repeated ids the last wins."""
+        """Set finite priorities. Ids that have left are ignored; of repeated ids the last wins.
+
+        `batch.step_ids` takes a priority for each step or for each window. Padding is ignored.
+        """
 
 
 @runtime_checkable

@@ -1,4 +1,4 @@
-"""Iterates over stored records."""
+"""Iterates over stored records, or over their windows, episodes or groups."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from rollstore._api.reads import field_names
+from rollstore._api.unit_plans import PlannedUnit
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
-from rollstore._engine.commands import Fetch, ListIds
-from rollstore._engine.interface import Engine
+from rollstore._engine.commands import Fetch, FetchUnits, ListAnchors, ListIds
+from rollstore._engine.interface import Command, Engine
 from rollstore._records.column_set import ColumnSet
+from rollstore._selection.read import Read
 from rollstore._selection.where import parse_where
 
 
 class ScanPlan:
-    """Holds the ids, 8 bytes a record, and loads one batch at a time."""
+    """Holds the ids, 8 bytes a record or unit, and loads one batch at a time."""
 
     def __init__(
         self,
@@ -29,7 +31,9 @@ class ScanPlan:
         seed: Any,
         fields: Any,
         where: Any,
+        unit: PlannedUnit | None = None,
     ) -> None:
+        self._unit = unit
         self._fields, self._where = field_names(fields), parse_where(where)
         self._batch_size = whole_number("batch_size", batch_size)
         self._epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
@@ -45,9 +49,22 @@ class ScanPlan:
         if shuffle and offset and seed is None:
             raise ConfigError("resuming a shuffled scan needs the seed of the first one: pass seed=")
 
+    def _read(self, seed: int | None) -> Read:
+        assert self._unit is not None
+        return Read(1, unit=self._unit.unit, seed=seed, fields=self._fields, where=self._where)
+
+    def _fetch(self, ids: np.ndarray, epoch: int) -> Command[ColumnSet]:
+        if self._unit is None:
+            return Fetch(ids, self._shuffle, self._fields, self._where)
+        # What a unit draws follows from the batch's place in the scan, so a resumed scan draws the same.
+        rng = np.random.default_rng(None if self._seed is None else [self._seed, epoch, ids.item(0)])
+        return FetchUnits(ids, self._shuffle, self._read(int(rng.integers(2**62))))
+
     def batches(self, engine: Callable[[], Engine]) -> Iterator[ColumnSet]:
         """It asks for the engine each time, since a fork brings a new one."""
-        stored = engine().execute(ListIds(self._where))
+        stored = engine().execute(
+            ListIds(self._where) if self._unit is None else ListAnchors(self._read(None))
+        )
         own, size = stored[self._rank :: self._world], self._batch_size
         # With drop_last every rank gets as many batches, or a collective step would hang.
         per_epoch = len(stored) // self._world // size * size if self._drop_last else len(own)
@@ -61,18 +78,15 @@ class ScanPlan:
             order = np.random.default_rng(seed).permutation(own) if self._shuffle else own
             found, left, budget = False, order[start:], per_epoch - start
             while len(left) and budget >= (size if self._drop_last else 1):
-                parts = [engine().execute(Fetch(left[:size], self._shuffle, self._fields, self._where))]
-                left = left[size:]
-                while (lacking := size - sum(map(len, parts))) and len(left):  # some have left meanwhile
-                    parts.append(
-                        engine().execute(Fetch(left[:lacking], self._shuffle, self._fields, self._where))
-                    )
-                    left = left[lacking:]
+                parts, lacking = [], size
+                while lacking and len(left):  # more than once if some have left meanwhile
+                    parts.append(engine().execute(self._fetch(left[:lacking], epoch)))
+                    left, lacking = left[lacking:], lacking - parts[-1].unit_count
                 batch = parts[0] if len(parts) == 1 else ColumnSet.join(parts)
                 budget -= size
-                if len(batch) == size or (len(batch) and not self._drop_last):
+                if not lacking or (len(batch) and not self._drop_last):
                     found = True
-                    yield batch
+                    yield batch if self._unit is None or not self._unit.finish else self._unit.finish(batch)
             if not found and not start:
                 return
             start = 0

@@ -44,6 +44,9 @@ def steps_of(columns: Columns, episode: Any) -> ColumnSet:
     keys = np.arange(width) if episode is None else episode
     if isinstance(keys, str) or not hasattr(keys, "__len__") or len(keys) != width:
         raise RecordError(f"episode takes a key for each of the {width} environments, got {episode!r}")
+    checked = episode_keys_of(keys, width)
+    if len(set(named := [key for key in checked.tolist() if key is not None])) < len(named):
+        raise RecordError(f"each environment needs a key of its own, got episode={episode!r}")
     steps = ColumnSet(flat, shape[0] * width)
-    steps.meta.episode_keys = np.tile(episode_keys_of(keys, width), shape[0])
+    steps.meta.episode_keys = np.tile(checked, shape[0])
     return steps

@@ -19,7 +19,9 @@ from rollstore._format.state.records import Records
 from rollstore._format.state.state import Refusal
 from rollstore._format.state.subscriptions import ASIDE
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.moments import Moments, merged
 from rollstore._records.projection import Fields
+from rollstore._selection.read import Read
 from rollstore._selection.where import EVERYTHING, Where, matcher
 from rollstore._tables.table import NO_ROWS
 
@@ -196,6 +198,56 @@ class ListIds(Command[np.ndarray]):
 
     def merged(self, results: list[np.ndarray]) -> np.ndarray:
         return np.sort(np.concatenate(results))
+
+
+class ListAnchors(Command[np.ndarray]):
+    """The id of the first record of each unit that a scan sees, oldest first."""
+
+    read: Read
+
+    def run(self, engine: LocalEngine) -> np.ndarray:
+        selection = engine.reading.units_to_scan(self.read)
+        return selection.records.table.ids[selection.nth(np.arange(selection.count()))]  # type: ignore[no-any-return]
+
+    def merged(self, results: list[np.ndarray]) -> np.ndarray:
+        return np.sort(np.concatenate(results))
+
+
+class FetchUnits(_AboutRecords[ColumnSet]):
+    """Those of the units with these anchors that are still whole, without counting a use."""
+
+    cache: bool
+    read: Read
+
+    def run(self, engine: LocalEngine) -> ColumnSet:
+        return engine.reading.look_at_units(self.read, self.ids, self.cache)
+
+    def merged(self, results: list[ColumnSet]) -> ColumnSet:
+        joined, order = ColumnSet.join(results), np.argsort(self.ids)
+        firsts = joined.metadata("ids")[joined.unit_offsets()[:-1]]
+        asked = order[self.ids.searchsorted(firsts, side="right", sorter=order) - 1]
+        return joined.take_units(np.argsort(asked, kind="stable"))
+
+
+class ListPresent(ListIds):
+    """Also of the records that are set aside."""
+
+    def run(self, engine: LocalEngine) -> np.ndarray:
+        records = engine.current_state().records
+        rows = records.table.living()
+        return records.table.ids[rows[records.present(rows)]]  # type: ignore[no-any-return]
+
+
+class Summarize(Command[Moments | None]):
+    field: str
+    where: Where = EVERYTHING
+    slow: ClassVar[bool] = True
+
+    def run(self, engine: LocalEngine) -> Moments | None:
+        return engine.summaries.moments(self.field, self.where)
+
+    def merged(self, results: list[Moments | None]) -> Moments | None:
+        return merged(results, self.field)
 
 
 class ListEvictions(ListIds):

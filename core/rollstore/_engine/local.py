@@ -15,6 +15,7 @@ from rollstore._engine.private import PrivateReplica
 from rollstore._engine.reading import Reading
 from rollstore._engine.session import Session
 from rollstore._engine.stage import Staging
+from rollstore._engine.summaries import Summaries
 from rollstore._engine.writing import Writing
 from rollstore._format import entries
 from rollstore._format.settings import Settings
@@ -29,6 +30,7 @@ class LocalEngine(Engine):
     def __init__(self, session: Session, seed: int | None, limits: Limits) -> None:
         self.session, self.replica, self.limits = session, session.replica, limits
         self.reading = Reading(session, seed)
+        self.summaries = Summaries(session, self.reading)
         self._writing = Writing(session)
         backend = self.replica.backend
         self.does_io, self.sharing = self.replica.does_io, backend.sharing

@@ -14,7 +14,7 @@ from rollstore._selection.units import NStepReturns, Unit, WholeEpisodes, WholeG
 from rollstore._selection.windows import NAMED_PLACES, Anchors, Load, Place, Steps
 
 Places = Sequence[Place]
-_FARTHEST = 1 << 20
+_FARTHEST = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ def places_of(name: str, given: Any) -> tuple[Place, ...]:
         for place in places
     ):
         raise ConfigError(
-            f"{name} takes a list of offsets, such as [0] or range(-1, 8), or of "
-            f"{', '.join(map(repr, NAMED_PLACES))}, got {given!r}"
+            f"{name} takes a list of offsets within {_FARTHEST:,} steps, such as [0] or range(-1, 8), or of "
+            f"{', '.join(map(repr, NAMED_PLACES))}, got {given!r:.100}"
         )
     return tuple(str(place) if isinstance(place, str) else int(place) for place in places)
 

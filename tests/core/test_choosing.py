@@ -102,6 +102,36 @@ def test_a_group_is_judged_once_it_is_scored_and_again_after_a_rewind(open_buffe
     assert len(queue.take(2, **read)) == 0 and len(queue) == 2
     assert queue.rewind("start") == 4
     assert queue.take(2, **read).ids.tolist() == [2, 3] and queue.stats()["totals"]["filtered"] == 4
+    assert queue.stats()["dropped"]["default"]["filtered"] == 2
+
+
+def test_a_uniform_group_need_not_get_the_fields_of_a_worker_that_drops_it_too(open_buffer):
+    waits = {"reference": ["reward"], "default": ["reward", "reference"]}
+    queue = open_buffer(indexed=["reward"], subscriptions=list(waits), wait_for=waits)
+    write_groups(queue, [1, 1], [0, 1])
+    read = {"unit": Groups(varied="reward"), "timeout": 0}
+    queue.lease(1, subscription="reference", **read).ack(update={"reference": [0, 0]})
+    assert queue.take(1, **read).ids.tolist() == [2, 3] and len(queue) == 0
+
+
+def test_a_value_that_is_not_waited_for_is_judged_only_when_the_group_is_ready(open_buffer):
+    queue = open_buffer(indexed=["reward"], wait_for={"default": ["finished"]})
+    write_groups(queue, [0, 0])
+    assert not len(queue.take(1, unit=Groups(varied="reward"), partial=True, timeout=0)) and len(queue) == 2
+
+
+def test_a_rewind_repeats_the_batches_of_a_budget_although_a_short_record_came_late(open_buffer):
+    queue = open_buffer(indexed=["tokens"], wait_for={"default": ["reward"]})
+    queue.mark("start")
+    late, *others = queue.write(of_lengths(1, 4, 4, 9, 9))
+    queue.update(others, {"reward": [0] * 4})
+    assert lengths(queue.take(9, budget={"tokens": 10})) == [4, 4]
+    queue.update([late], {"reward": [0]})
+    assert lengths(queue.take(9, budget={"tokens": 10})) == [1, 9]
+    for _ in range(2):
+        queue.rewind("start")
+        queue.compact()
+        assert [lengths(queue.take(9, budget={"tokens": 10})) for _ in range(2)] == [[4, 4], [1, 9]]
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_uses": 99}])

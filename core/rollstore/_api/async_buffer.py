@@ -13,6 +13,7 @@ from rollstore._api.handle import Delivery, Handle
 from rollstore._api.lease import AsyncLease, NewValues, deliveries_of
 from rollstore._api.protocols import PathLike, Reader
 from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
+from rollstore._api.reservation import AsyncReservation, HeldRoom, hold_room
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import T, call, run_async
 from rollstore._batches.batch import Batch, batch_of
@@ -94,17 +95,27 @@ class AsyncBuffer:
         episode: Any = None,
         key: int | str | None = None,
         timeout: float | None = None,
+        attempt: Any = None,
     ) -> np.ndarray:
         """See `Buffer.write`. A cancelled write is taken back, unless it has just been stored."""
         handle, options = (
             self._handle,
-            WriteOptions(version, episode, priority, group, group_size, key, timeout),
+            WriteOptions(version, episode, priority, group, group_size, key, timeout, attempt),
         )
         if not handle.hooks and (ids := handle.engine.stage(data, options)) is not None:
             return ids
         return await run_async(
             handle.write(handle.prepare(data, options), key, timeout), handle.engine.does_io
         )
+
+    def reserve(self, n: int, *, timeout: float | None = None) -> Pending[AsyncReservation]:
+        """See `Buffer.reserve`; use it with `await` or `async with`."""
+
+        async def reserved() -> AsyncReservation:
+            steps, does_io = hold_room(self._handle, n, timeout), self._handle.engine.does_io
+            return AsyncReservation(await run_async(steps, does_io, HeldRoom.release))
+
+        return Pending(reserved())
 
     async def acquire(self) -> int:
         """See `Buffer.acquire`."""

@@ -43,6 +43,7 @@ class Backlog:
         self._writes: deque[Prepared] = deque()
         self._records = self._bytes = 0
         self._closed_groups: set[Any] = set()
+        self._attempts: dict[Any, int] = {}
         self._due = 0.0
         self._failure: RollstoreError | None = None
         self._in_doubt: tuple[int, int] | None = None  # how many writes were sent, and their key
@@ -71,11 +72,14 @@ class Backlog:
         # A group without a size is complete after its write, so two with one key must not be joined.
         keys = batch.meta.groups
         groups = set() if keys is None else set(keys[batch.metadata("group_sizes") == 0]) - {None}
+        # Nor two attempts under one key, or the later would replace a group that the earlier has completed.
+        attempts = {} if keys is None else dict(zip(keys, batch.metadata("attempts").tolist(), strict=True))
+        retried = any(self._attempts.get(group, attempt) != attempt for group, attempt in attempts.items())
         settings = self.handle.engine.settings
         too_large = count > (settings.capacity or math.inf) or size > (settings.max_bytes or math.inf)
         alone = key is not None or too_large or count >= self._max_records or size >= _MAX_BYTES
         overflows = self._records + count > self._max_records or self._bytes + size > _MAX_BYTES
-        if alone or overflows or self._failure or groups & self._closed_groups:
+        if alone or overflows or self._failure or retried or groups & self._closed_groups:
             yield from self.flush(timeout)
         if alone:
             yield from self.handle.write(prepared, key, timeout)
@@ -87,6 +91,7 @@ class Backlog:
             self._writes.append(Prepared(batch.copy(), sizes))
             self._records, self._bytes = self._records + count, self._bytes + size
             self._closed_groups |= groups
+            self._attempts |= attempts
             if self._records == self._max_records or not self._max_age:
                 yield from self.flush_if_possible()
 
@@ -105,7 +110,7 @@ class Backlog:
             except _HOPELESS:
                 self._writes.popleft()  # it can never be stored, and must not hold up the others
                 raise
-        self._records, self._bytes, self._closed_groups = 0, 0, set()
+        self._records, self._bytes, self._closed_groups, self._attempts = 0, 0, set(), {}
 
     def _send(self, count: int, timeout: float) -> Steps[None]:
         """After a cancellation or a BackendError they may have landed, so they go with the same key."""

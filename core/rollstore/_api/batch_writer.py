@@ -80,11 +80,12 @@ class BatchWriter:
         episode: Any = None,
         key: int | str | None = None,
         timeout: float | None = None,
+        attempt: Any = None,
     ) -> None:
         """Like `Buffer.write`, but it returns no ids. If it raises, `data` was not accepted."""
         backlog, options = (
             self._backlog,
-            WriteOptions(version, episode, priority, group, group_size, key, timeout),
+            WriteOptions(version, episode, priority, group, group_size, key, timeout, attempt),
         )
         if backlog.inherited:
             run(backlog.write_through(data, options))
@@ -150,11 +151,12 @@ class AsyncBatchWriter:
         episode: Any = None,
         key: int | str | None = None,
         timeout: float | None = None,
+        attempt: Any = None,
     ) -> None:
         """See `BatchWriter.write`."""
         backlog, options = (
             self._backlog,
-            WriteOptions(version, episode, priority, group, group_size, key, timeout),
+            WriteOptions(version, episode, priority, group, group_size, key, timeout, attempt),
         )
         if backlog.inherited:
             await run_async(backlog.write_through(data, options), backlog.handle.engine.does_io)

@@ -11,6 +11,7 @@ from rollstore._api.handle import Handle
 from rollstore._api.lease import Lease, NewValues, deliveries_of
 from rollstore._api.protocols import PathLike, Queue, Reader, Writer
 from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
+from rollstore._api.reservation import HeldRoom, Reservation, hold_room
 from rollstore._api.scan import ScanPlan
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import run
@@ -29,6 +30,7 @@ class Buffer(Writer, Reader, Queue):
     Its reads also take `fields`, the names of the fields to give, and `where`, conditions on indexed fields.
     `sample` takes `distinct`, for no unit twice. `lease` and `take` take a `budget` such as
     `{"tokens": 32768}`: they then give at most `n` units, whose indexed lengths fit it.
+    `write` takes an `attempt`: a higher one replaces the incomplete group under its key.
 
     Thread-safe, and picklable where the storage is shared. An unpickled or forked handle is a new handle.
     """
@@ -57,14 +59,22 @@ class Buffer(Writer, Reader, Queue):
         episode: Any = None,
         key: int | str | None = None,
         timeout: float | None = None,
+        attempt: Any = None,
     ) -> np.ndarray:
         handle, options = (
             self._handle,
-            WriteOptions(version, episode, priority, group, group_size, key, timeout),
+            WriteOptions(version, episode, priority, group, group_size, key, timeout, attempt),
         )
         if not handle.hooks and (ids := handle.engine.stage(data, options)) is not None:
             return ids
         return run(handle.write(handle.prepare(data, options), key, timeout))
+
+    def reserve(self, n: int, *, timeout: float | None = None) -> Reservation:
+        """Wait for room for `n` records, and hold it until they are written through the reservation.
+
+        Room that is not used returns at the end of `with`, or when this handle dies.
+        """
+        return Reservation(run(hold_room(self._handle, n, timeout), HeldRoom.release))
 
     def acquire(self) -> int:
         return self._handle.engine.change_writers(+1)

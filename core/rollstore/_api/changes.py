@@ -9,7 +9,7 @@ from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError, RecordError
 from rollstore._batches.batch import Batch, columns_of
 from rollstore._batches.blocks import flattened
-from rollstore._batches.intake import shaped_ids
+from rollstore._batches.intake import WriteOptions, attach_metadata, shaped_ids
 from rollstore._engine import commands
 from rollstore._engine.interface import Change
 from rollstore._records.column_set import ColumnSet
@@ -18,7 +18,7 @@ from rollstore._records.flags import END_FLAGS
 from rollstore._records.values import Limits, Path
 
 
-def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
+def change_of(ids: Any, columns: Any, limits: Limits, version: Any = None) -> Change | None:
     """None if there are no ids. What depends on the stored records and settings is checked by the engine."""
     shaped = shaped_ids(ids)
     checked = shaped.reshape(-1)
@@ -48,6 +48,7 @@ def change_of(ids: Any, columns: Any, limits: Limits) -> Change | None:
     for name in {path[0] for path, column in found.items() if column.kind == OBJECT}:
         if not (present := values.only({name}).present(name)).all():
             raise bad_field(int(present.argmin()), (name,), "an update needs a value for each id")
+    attach_metadata(values, WriteOptions(version=version))
     return Change(checked, values)
 
 

@@ -27,6 +27,7 @@ class WriteOptions(msgspec.Struct, gc=False):
     group_size: Any = None
     key: Any = None
     timeout: Any = None
+    attempt: Any = None
 
 
 def ready_to_write(data: ColumnSet) -> ColumnSet:
@@ -40,6 +41,7 @@ def ready_to_write(data: ColumnSet) -> ColumnSet:
         meta.versions = _whole_numbers("version", given.versions, count, absent=-1)
     if given.groups is not None:
         meta.groups = keys_of("group", given.groups, count)
+    meta.attempts = given.attempts
     if given.group_sizes is not None:
         meta.group_sizes = np.maximum(given.group_sizes, 0)
     if given.episode_keys is not None or given.episodes is not None:
@@ -91,6 +93,10 @@ def attach_metadata(batch: ColumnSet, options: WriteOptions) -> None:
         if meta.groups is None:
             raise RecordError("group_size needs a group. Nothing was written.")
         meta.group_sizes = _whole_numbers("group_size", options.group_size, count, absent=0)
+    if options.attempt is not None:
+        if meta.groups is None:
+            raise RecordError("attempt needs a group. Nothing was written.")
+        meta.attempts = _whole_numbers("attempt", options.attempt, count, absent=-1).clip(0)
     if options.episode is not None:
         keys = episode_keys_of(options.episode, count)
         # Keys that join several episodes that were read are an order to link them.

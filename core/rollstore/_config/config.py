@@ -71,6 +71,7 @@ class StorageConfig:
     max_uses: int | None = None
     wait_for: Mapping[str, Sequence[str]] | None = None
     indexed: Sequence[str] | None = None
+    min_group_size: int | None = None
     frames: Mapping[str, int | None] | None = None
     compress: Literal["lz4", "zstd"] | None = None
 

@@ -22,7 +22,7 @@ from rollstore._format.state import budgets
 from rollstore._format.state.records import Records, shown_versions
 from rollstore._format.state.selections import Filter, GroupSelection, Selection, for_lease
 from rollstore._format.state.subscriptions import READY
-from rollstore._format.state.variety import uniform_groups
+from rollstore._format.state.variety import for_judging, uniform_groups
 from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
@@ -87,7 +87,7 @@ class Reading:
             wanted = self._for_sample(read) if name is None else self._for_lease(read, name)
             state = self._replica.state
             _check_fields(read, state.settings.indexed)
-            if name is None or read.varied is None or not self._drop_uniform(read, read.varied, wanted):
+            if name is None or read.varied is None or not self._drop_uniform(read, name, read.varied):
                 break
         selection = read.unit.select(state.records, wanted, usable(state.records, read.min_version))
         status = status_of(state, self._session.handle, read, int(selection.count()))
@@ -97,10 +97,12 @@ class Reading:
                 refuse_text(state.records, field, selection.members(anchors)[0], "a budget")
         return selection, status
 
-    def _drop_uniform(self, read: Read, field: str, wanted: Filter) -> bool:
+    def _drop_uniform(self, read: Read, subscription: str, field: str) -> bool:
         """Even while the read waits, or they would fill the buffer. Returns whether there were any."""
         records = self._replica.state.records
-        if not len(anchors := uniform_groups(GroupSelection(records, wanted), field)):
+        judged = for_judging(records, records.subscriptions[subscription], field)
+        judged = narrowed(judged, records, read.where) if read.where else judged
+        if not len(anchors := uniform_groups(GroupSelection(records, judged), field)):
             return False
         claim = _claim_of(read, 0, 0)
         claim.candidates = records.table.ids[anchors] if read.where else None

@@ -30,6 +30,7 @@ def stats_of(state: State, name: str) -> dict[str, Any]:
         "groups": records.group_count,
         "incomplete_groups": len(records.groups.open),
         "waiting_writes": len(state.parked),
+        "reserved": state.reserved,
         "writers": state.stream.writers,
         "stream": state.stream.status,
         "min_version": int(versions.min()) if len(versions) else None,

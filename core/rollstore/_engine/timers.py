@@ -45,6 +45,7 @@ class Timers:
                 return True
         return bool(
             state.parked
+            or any(held.handle != self.own_handle for held in state.reservations)
             or (state.records.groups.open and state.settings.group_timeout)
             or _waits_after_the_end(state)
         )

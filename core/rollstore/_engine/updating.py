@@ -76,7 +76,7 @@ def _planned(
     notes = {
         name: notes_on(values, name) for name in names_within(replica.state.settings.noted_fields, set(names))
     }
-    return Update(ids[among], fields, old_sizes, notes), values
+    return Update(ids[among], fields, old_sizes, notes, versions=values.meta.versions), values
 
 
 def _old_sizes(

@@ -32,8 +32,10 @@ def write_entry(
 ) -> entries.Write:
     entry, meta = entries.Write(batch.length, sizes, may_wait, key=key), batch.meta
     broken = meta.episode_breaks is not None and meta.episode_breaks.any()
-    if (noted := settings.noted_fields) or broken:
+    attempts = meta.attempts.tolist() if meta.attempts is not None and meta.attempts.any() else None
+    if (noted := settings.noted_fields) or attempts or meta.reservation is not None or broken:
         entry = extended(entry)
+        entry.attempts, entry.reservation = attempts, meta.reservation
         entry.notes = {name: notes_on(batch, name) for name in noted}
         entry.episode_breaks = batch.metadata("episode_breaks").tolist() if broken else None
     entry.priorities, entry.versions = (
@@ -119,7 +121,8 @@ class Writing:
         held = {"capacity": state.records.count, "max_bytes": state.records.bytes}
         held["max_groups"] = state.records.group_count
         bounds = ((name, getattr(state.settings, name)) for name in held)
-        return ", ".join(f"{held[name]:,} of {name}={bound:,}" for name, bound in bounds if bound)
+        text = ", ".join(f"{held[name]:,} of {name}={bound:,}" for name, bound in bounds if bound)
+        return f"{text}, and {state.reserved:,} more are reserved" if state.reserved else text
 
     def _describe(self, entry: entries.Write, waited: float) -> str:
         state, name = self._replica.state, self._session.name

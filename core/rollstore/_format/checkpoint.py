@@ -38,6 +38,8 @@ class _Format2(msgspec.Struct, forbid_unknown_fields=True):
     ]  # for each subscription: serials, last serial, last turn
     rewound: dict[str, np.ndarray]
     filtered: int = 0
+    attempts: list[tuple[entries.Key, entries.Natural]] = []
+    reservations: list[tuple[EntryId, entries.Natural]] = []
 
 
 class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -153,6 +155,7 @@ def _state_of(image: _Image) -> State:
         records.subscriptions[name].dropped = dropped
     groups.by_id, groups.next_id = image.groups, image.next_group
     groups.open = {image.groups[group_id].key: group_id for group_id in image.open_groups}
+    groups.timed_out = {n for n, group in image.groups.items() if group.missing and not groups.is_open(n)}
     groups.followers = sum(max(group.counted - 1, 0) for group in image.groups.values())
     if image.groups:
         groups.id_of.array()
@@ -182,6 +185,8 @@ def _dump_format_2(state: State) -> _Format2:
         marks,
         rewound,
         filtered=state.filtered,
+        attempts=list(state.attempts.items()),
+        reservations=list(state.reservations.items()),
     )
 
 
@@ -190,6 +195,7 @@ def _load_format_2(state: State, added: _Format2, columns: Container[str]) -> No
     chunks, records = state.chunks, state.records
     state.format, state.updates, state.undescribed = 2, added.updates, added.undescribed
     state.filtered = added.filtered
+    state.attempts, state.reservations = OrderedDict(added.attempts), dict(added.reservations)
     chunks.parts, chunks.next_part = added.parts, added.next_part
     if "part" in columns:
         chunks.moved_pointers()

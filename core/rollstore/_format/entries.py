@@ -183,7 +183,8 @@ class Configure(Entry, tag=15):
     settings: Settings
 
     def needs_format(self) -> int:
-        return 2 if self.settings.noted_fields or self.settings.framing else 1
+        settings = self.settings
+        return 2 if settings.noted_fields or settings.framing or settings.min_group_size else 1
 
 
 class Checkpoint(Entry, tag=16):

@@ -5,8 +5,19 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from rollstore._format.entries import Ack, ChunkLength, Claim, Entry, GiveBack, Write, is_int64, require
+from rollstore._format.entries import (
+    Ack,
+    ChunkLength,
+    Claim,
+    Entry,
+    GiveBack,
+    Natural,
+    Write,
+    is_int64,
+    require,
+)
 from rollstore._format.notes import Notes
+from rollstore._format.settings import Count
 
 # Flags for a step that does not simply follow the last one that was written under its episode's key.
 STARTS_EPISODE, FOLLOWS_GAP = 1, 2
@@ -49,6 +60,8 @@ class ExtendedWrite(Write, tag=18):
     episode_breaks: list[Annotated[int, msgspec.Meta(ge=0, le=STARTS_EPISODE | FOLLOWS_GAP)]] | None = None
     notes: dict[str, Notes] = msgspec.field(default_factory=dict)
     heavy: list[FieldChunks] = msgspec.field(default_factory=list)
+    attempts: list[Natural] | None = None
+    reservation: int | None = None  # the sequence of the Reserve whose room it uses
 
     def needs_format(self) -> int:
         return 2
@@ -59,6 +72,7 @@ class ExtendedWrite(Write, tag=18):
     def check(self) -> None:
         super().check()
         require(self.episode_breaks is None or len(self.episode_breaks) == self.count, "lengths")
+        require(self.attempts is None or len(self.attempts) == self.count, "lengths")
         require(all(field.chunks for field in self.heavy), "chunks")
         require(len({field.name for field in self.heavy}) == len(self.heavy), "fields")
         _check_all(self.count, *self.notes.values(), *self.heavy)
@@ -98,6 +112,7 @@ class Update(_Entry2, tag=20):
     old_sizes: list[np.ndarray]  # for each field, its bytes in each record as the updater found it
     notes: dict[str, Notes]
     settles: Ack | GiveBack | None = None
+    versions: np.ndarray | None = None  # of what made the values, or -1; a record keeps its oldest
 
     def chunk_count(self) -> int:
         return sum(len(field.chunks) for field in self.fields)
@@ -108,6 +123,10 @@ class Update(_Entry2, tag=20):
             len({field.name for field in self.fields}) == len(self.fields) == len(self.old_sizes), "fields"
         )
         _check_all(len(self.ids), *self.notes.values(), *self.fields)
+        require(
+            self.versions is None or (is_int64(self.versions) and len(self.versions) == len(self.ids)),
+            "versions",
+        )
         for sizes in self.old_sizes:
             _check_sizes(sizes, len(self.ids))
 
@@ -174,3 +193,9 @@ class ExtendedClaim(Claim, tag=27):
     def check(self) -> None:
         super().check()
         require(self.varied is None or self.unit == "groups", "units")
+
+
+class Reserve(_Entry2, tag=28):
+    """Hold room for this many records, if there is that much now."""
+
+    count: Count

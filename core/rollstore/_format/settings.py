@@ -38,6 +38,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     # Format 2.
     wait_for: dict[str, tuple[str, ...]] = {}
     indexed: tuple[str, ...] = ()
+    min_group_size: Count | None = None
     frames: dict[str, Annotated[int, msgspec.Meta(ge=-64, lt=64)] | None] = {}
     compress: Literal["lz4", "zstd"] | None = None
 

@@ -36,6 +36,9 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
     # Of windows: the ids as [n, steps] with -1 for padding, and which of those steps each field has.
     step_ids: np.ndarray | None = None
     places: dict[str, tuple[int, ...]] | None = None
+    # Only on the way in: the attempt at each record's group, and the reservation whose room they take.
+    attempts: np.ndarray | None = None
+    reservation: int | None = None
 
     def is_empty(self) -> bool:
         return set(map(type, astuple(self))) == {NoneType}
@@ -46,13 +49,16 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
 
 MetadataName = Literal[
     "ids", "priorities", "versions", "groups", "group_sizes", "episode_keys", "episode_breaks", "episodes",
-    "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources", "step_ids",
+    "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources",
+    "attempts", "step_ids",
 ]  # fmt: skip
 
 # What stands for a record that has no value. Its type gives the dtype.
 _ABSENT: dict[str, Any] = {
     **dict.fromkeys(["ids", "versions", "episodes", "steps", "previous_steps", "step_ids"], -1),
-    **dict.fromkeys(["group_sizes", "episode_breaks", "origins", "uses", "sources"], 0),
+    **dict.fromkeys(
+        ["group_sizes", "episode_breaks", "origins", "uses", "sources", "attempts", "reservation"], 0
+    ),
     **dict.fromkeys(["groups", "episode_keys"]),
     "priorities": np.nan,
     "probabilities": np.nan,

@@ -7,7 +7,7 @@ from rollstore._format.rules import deliveries
 from rollstore._format.state import budgets, variety
 from rollstore._format.state.selections import SELECTIONS, GroupSelection, for_lease
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
-from rollstore._format.state.subscriptions import DONE, READY, Subscription
+from rollstore._format.state.subscriptions import Subscription
 
 
 def claim(state: State, entry_id: EntryId, entry: ExtendedClaim) -> Outcome:
@@ -34,6 +34,9 @@ def claim(state: State, entry_id: EntryId, entry: ExtendedClaim) -> Outcome:
         anchors = anchors[:count]
     if len(anchors) < max(entry.least, 1) and not used_up:
         return Refusal.VOID
+    if used_up and entry.candidates is None and (marks := subscription.marks) is not None:
+        last = selection.members(anchors[-1:])[0][-1:]
+        marks.filled_budget[last[marks.turn[last] <= 0]] = 1
     return deliveries.hand_over(state, entry_id, subscription, selection, anchors)
 
 
@@ -41,13 +44,11 @@ def _drop_uniform(
     state: State, subscription: Subscription, field: str, candidates: np.ndarray | None
 ) -> None:
     records = state.records
-    selection = GroupSelection(records, for_lease(records, subscription))
+    selection = GroupSelection(records, variety.for_judging(records, subscription, field))
     anchors = variety.uniform_groups(selection, field)
     if candidates is not None:
         anchors = anchors[np.isin(records.table.ids[anchors], candidates)]
     if len(anchors):
-        rows = selection.members(anchors)[0]
-        with records.dropping("filtered"):
-            records.set_status(subscription, rows, READY, DONE)
+        rows = records.skip(subscription, selection.members(anchors)[0], "filtered")
         state.filtered += len(rows)
         state.settle(rows)

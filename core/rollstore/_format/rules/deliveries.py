@@ -93,8 +93,7 @@ def _drop_stale(state: State, subscription: Subscription, rows: np.ndarray) -> N
         group = records.groups.by_id[group_id]
         if group.missing and subscription.name not in group.stale_for:
             group.stale_for.append(subscription.name)
-    with records.dropping("stale"):
-        rows = records.change_status(subscription, records.groups.with_mates(rows), (READY, WAITING), DONE)
+    rows = records.skip(subscription, records.groups.with_mates(rows), "stale")
     state.totals.stale += len(rows)
     state.settle(rows)
 
@@ -139,9 +138,11 @@ def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outco
     """The records of a lease are ready again, at once or after a delay.
 
     If the reader never saw them, the lease does not count as a use. If it failed, that counts towards
-    `max_deliveries`.
+    `max_deliveries`. It also ends a reservation.
     """
     records = state.records
+    if state.reservations.pop(EntryId(entry_id.handle, entry.lease), None) is not None:
+        return 0
     held = state.handles[entry_id.handle].leases.pop(entry.lease, None)
     if held is None:
         return Refusal.VOID
@@ -227,14 +228,28 @@ def delete(state: State, entry_id: EntryId, entry: entries.Delete) -> Outcome:
 
 
 def time_out_groups(state: State, entry_id: EntryId, entry: entries.TimeOutGroups) -> Outcome:
-    """Close those of the groups that are still incomplete, and set their members aside."""
-    records = state.records
+    """Close those of the groups that are still incomplete.
+
+    One that has `min_group_size` members, none of them set aside, counts as complete.
+    """
+    records, least = state.records, state.settings.min_group_size
     for group_id in filter(records.groups.is_open, entry.groups):
+        rows = records.find_present(records.groups.by_id[group_id].ids)
+        if least and len(rows) >= least and not records.with_status(rows, ASIDE).any():
+            records.groups.complete_early(group_id)
+        else:
+            give_up_on_groups(state, [group_id])
+    return 0
+
+
+def give_up_on_groups(state: State, group_ids: list[int]) -> None:
+    """Close those that are still incomplete, and set their members aside."""
+    records = state.records
+    for group_id in filter(records.groups.is_open, group_ids):
         rows = records.table.find(records.groups.by_id[group_id].ids)
         records.groups.close(group_id)
         records.set_aside(rows, "incomplete")
         state.settle(rows)
-    return 0
 
 
 def requeue(state: State, entry_id: EntryId, entry: entries.Requeue) -> Outcome:

@@ -11,12 +11,12 @@ _MAX_HANDLES = 4096
 
 
 def holds_something(state: State, handle_id: int) -> bool:
-    """Whether others would wait for this handle if it died: it is a writer, or has a lease or a parked
-    write.
+    """Whether others would wait for this handle if it died: it is a writer, or has a lease, a parked write
+    or a reservation.
     """
     handle = state.handles[handle_id]
     return bool(handle.writers or handle.leases) or any(
-        entry_id.handle == handle_id for entry_id in state.parked
+        entry_id.handle == handle_id for entry_id in (*state.parked, *state.reservations)
     )
 
 
@@ -65,7 +65,10 @@ def _let_go(
     kept_leases: Container[int] = (),
     kept_writes: Container[int] = (),
 ) -> None:
-    """Give back the handle's leases and withdraw its parked writes, but for those that are kept."""
+    """Give back the handle's leases and reserved room and withdraw its parked writes, but for those kept."""
+    for held in [each for each in state.reservations if each.handle == entry_id.handle]:
+        if held.sequence not in kept_leases:
+            del state.reservations[held]
     for lease in [each for each in state.handles[entry_id.handle].leases if each not in kept_leases]:
         deliveries.give_back(state, entry_id, entries.GiveBack(lease, reason))
     for parked in list(state.parked):

@@ -5,7 +5,7 @@ import itertools
 import msgspec
 import numpy as np
 
-from rollstore._format import entries, entries_2
+from rollstore._format import entries_2
 from rollstore._format.rules import deliveries
 from rollstore._format.state.records import KEPT, NO_VERSION
 from rollstore._format.state.state import EntryId, Holding, Outcome, Refusal, State
@@ -15,6 +15,7 @@ from rollstore._format.state.subscriptions import (
     DONE,
     LEASED,
     READY,
+    SKIP_REASONS,
     WAITING,
     Marks,
     Subscription,
@@ -88,7 +89,7 @@ def rewind(state: State, entry_id: EntryId, entry: entries_2.Rewind) -> Outcome:
     records.use(leased[records.uses[leased] > 0], -1)
     state.settle(back)
     if entry.max_version is not None:
-        _discard_newer(state, entry_id, subscription, entry.max_version)
+        _discard_newer(state, subscription, entry.max_version)
     back = subscription.having(back, READY, WAITING)
     if marks is not None and entry.name is not None:
         subscription.rewound = records.table.ids[_first_order(state, subscription, marks, back)]
@@ -111,6 +112,9 @@ def _undo_since(state: State, subscription: Subscription, marks: Marks, serial: 
     records, rows = state.records, state.records.table.living()
     rows = rows[marks.since(serial, rows)]
     marks.done_after[rows] = 0
+    for number, reason in enumerate(SKIP_REASONS, 1):  # or skipping them again would count them twice
+        if count := marks.skipped_as.count(rows, number):
+            subscription.dropped[reason] = subscription.dropped.get(reason, 0) - count
     marks.serials = {name: other for name, other in marks.serials.items() if other <= serial}
     records.set_status(subscription, rows, DONE, READY)
     for group in map(records.groups.by_id.__getitem__, records.groups.ids_in(rows)):
@@ -119,19 +123,23 @@ def _undo_since(state: State, subscription: Subscription, marks: Marks, serial: 
     return rows  # type: ignore[no-any-return]
 
 
-def _discard_newer(state: State, entry_id: EntryId, subscription: Subscription, max_version: int) -> None:
+def _discard_newer(state: State, subscription: Subscription, max_version: int) -> None:
     """Set aside what discarded weights made, with its group, also in writes that still wait for room.
 
-    An incomplete group is closed, and the keys of the writes are forgotten, so that the work can be redone.
+    An incomplete group is closed. The writes' keys and the groups' attempts are forgotten, so that the work
+    can be redone.
     """
     records, unread = state.records, (READY, WAITING, DELAYED)
     rows = subscription.having(records.table.living(), *unread)
     rows = rows[(records.version[rows] > max_version) & (records.version[rows] != NO_VERSION)]
     _forget_keys(state, records.table.ids[rows])
     group_ids = records.groups.ids_in(rows)
+    group_keys = {records.groups.by_id[group_id].key for group_id in group_ids}
     with records.dropping("discarded"):
         state.settle(records.change_status(subscription, records.groups.with_mates(rows), unread, ASIDE))
-    deliveries.time_out_groups(state, entry_id, entries.TimeOutGroups(group_ids))
+    deliveries.give_up_on_groups(state, group_ids)
+    for key in group_keys - records.groups.open.keys():
+        state.attempts.pop(key, None)
     for parked, write in list(state.parked.items()):
         if (
             write.versions is not None

@@ -6,7 +6,16 @@ from typing import Any
 from rollstore._format import entries, entries_2
 from rollstore._format.entries import chunk_keys
 from rollstore._format.headers import Header
-from rollstore._format.rules import choosing, deliveries, handles, marks, updates, upkeep, writes
+from rollstore._format.rules import (
+    choosing,
+    deliveries,
+    handles,
+    marks,
+    reservations,
+    updates,
+    upkeep,
+    writes,
+)
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 
 
@@ -72,4 +81,5 @@ _RULES: dict[type, Callable[[State, EntryId, Any], Outcome]] = {
     entries_2.Unmark: marks.unmark,
     entries_2.Rewind: marks.rewind,
     entries_2.ExtendedClaim: choosing.claim,
+    entries_2.Reserve: reservations.reserve,
 }

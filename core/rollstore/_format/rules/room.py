@@ -28,16 +28,15 @@ def excess(settings: Settings, usage: Usage) -> Usage | None:
     return Usage(records, size, groups) if records > 0 or size > 0 or groups > 0 else None
 
 
-def make_room(state: State, usage: Usage, writer: int) -> bool:
+def make_room(state: State, usage: Usage, writer: int, reserved: bool = False) -> bool:
     """Free enough for `usage` and return True, or else change nothing.
 
     Consumed records go first. Unread ones go only with `on_full="evict"`, and leased ones never. Groups go
-    whole.
+    whole. A write into `reserved` room has its share of the capacity, however full the buffer is.
     """
     records, settings = state.records, state.settings
-    held = Usage(
-        records.count + usage.records, records.bytes + usage.bytes, records.group_count + usage.groups
-    )
+    count = 0 if reserved else records.count + state.reserved + usage.records
+    held = Usage(count, records.bytes + usage.bytes, records.group_count + usage.groups)
     needed = excess(settings, held)
     if needed is None:
         return True
@@ -68,7 +67,7 @@ def _evicts_from_the_front(state: State) -> bool:
         and settings.evict == "oldest"
         and not (settings.max_bytes or settings.max_groups or records.consumed or records.groups.in_use)
         and records.in_a_run
-        and not records.any_protected
+        and not (records.any_protected or state.reservations)
     )
 
 
@@ -124,7 +123,11 @@ def guaranteed_capacity(state: State) -> int:
         return 0
     if settings.capacity is None:
         return 2**62
-    return settings.capacity if _evicts_from_the_front(state) else settings.capacity - records.count
+    return (
+        settings.capacity
+        if _evicts_from_the_front(state)
+        else settings.capacity - records.count - state.reserved
+    )
 
 
 def jammed_by_groups(state: State, usage: Usage) -> bool:

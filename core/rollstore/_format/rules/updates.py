@@ -7,7 +7,9 @@ from rollstore._format.entries import chunk_keys
 from rollstore._format.notes import UNKNOWN, names_within
 from rollstore._format.rules import deliveries
 from rollstore._format.state.chunks import NO_PART
+from rollstore._format.state.records import NO_VERSION
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._tables.indexes import PRESENCE
 from rollstore._tables.table import GONE
 
 
@@ -45,6 +47,10 @@ def _apply(state: State, entry_id: EntryId, entry: entries_2.Update, names: list
             state.chunks.add_field(field, keys, np.where(present, found, GONE))
         if np.count_nonzero(growth := field.sizes - old_sizes):
             records.resize(rows, np.broadcast_to(growth, len(found))[among])
+    if entry.versions is not None:
+        given = entry.versions[among]
+        records.version[rows] = np.minimum(records.version[rows], np.where(given < 0, NO_VERSION, given))
+        records.indexes.touch(rows, PRESENCE)  # which every index of versions follows
     state.updates += 1
     records.track_updates().array()[rows] = state.updates
     if entry.notes:

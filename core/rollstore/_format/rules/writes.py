@@ -1,10 +1,12 @@
 """The rules for writes: stored at once, parked until there is room, or refused."""
 
+import itertools
+
 import numpy as np
 
 from rollstore._format.entries import Withdraw, Write, chunk_keys
 from rollstore._format.entries_2 import ExtendedWrite
-from rollstore._format.rules import room
+from rollstore._format.rules import attempts, room
 from rollstore._format.state.records import NO_VERSION
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 from rollstore._format.state.subscriptions import ASIDE, DONE, READY, WAITING
@@ -63,6 +65,12 @@ def _discard(state: State, entry_id: EntryId, entry: Write, outcome: Outcome) ->
 
 def usage_of(state: State, entry: Write) -> room.Usage | None:
     """What a write would add; None if its group size contradicts that of an open group."""
+    if entry.groups and (late := attempts.late_members(state, entry)) is not None:
+        keys = list(itertools.compress(entry.groups, ~late))
+        sizes = list(itertools.compress(entry.group_sizes or (), ~late))
+        groups = state.records.groups.starts(keys, sizes)
+        size = int(np.broadcast_to(entry.sizes, entry.count)[~late].sum())
+        return None if groups is None else room.Usage(len(keys), size, groups)
     groups = state.records.groups.starts(entry.groups, entry.group_sizes) if entry.groups else entry.count
     return None if groups is None else room.Usage(entry.count, total_bytes(entry.sizes, entry.count), groups)
 
@@ -77,21 +85,39 @@ def _try(state: State, entry_id: EntryId, entry: Write, first_in_line: bool) -> 
         isinstance(entry, ExtendedWrite) and entry.notes.keys() >= state.records.noted.keys()
     ):
         return _discard(state, entry_id, entry, Refusal.LACKS_NOTES)
+    largest_group = max(entry.group_sizes or [0])
+    if attempts.attempts_of(entry):  # a write that can never be stored must not replace anything
+        size = total_bytes(entry.sizes, entry.count)
+        if room.excess(state.settings, room.Usage(max(entry.count, largest_group), size, 0)):
+            return _discard(state, entry_id, entry, Refusal.TOO_LARGE)
+        attempts.replace_lower(state, entry)
     usage = usage_of(state, entry)
     if usage is None:
         return _discard(state, entry_id, entry, Refusal.GROUP_SIZE)
-    largest_group = max(entry.group_sizes or [0])
+    if not usage.records:  # all are late, and need no room
+        return _store(state, entry_id, entry, 1.0)
     if room.excess(state.settings, room.Usage(max(usage.records, largest_group), usage.bytes, usage.groups)):
         return _discard(state, entry_id, entry, Refusal.TOO_LARGE)
+    reservation = _reservation_for(state, entry_id, entry, usage.records) if state.reservations else None
     # Writes wait in order. One that only adds to incomplete groups goes first, so that those can finish.
-    if (not first_in_line and usage.groups) or not state.ratio_allows_write():
+    if (not first_in_line and usage.groups and reservation is None) or not state.ratio_allows_write():
         return Refusal.PARKED
     priorities = _priorities(state, entry)
-    if room.make_room(state, usage, entry_id.handle):
-        return _store(state, entry_id, entry, priorities, usage.bytes)
+    if room.make_room(state, usage, entry_id.handle, reserved=reservation is not None):
+        if reservation is not None:
+            state.reservations[reservation] -= usage.records
+        return _store(state, entry_id, entry, priorities)
     if state.settings.on_full == "error":
         return _discard(state, entry_id, entry, Refusal.FULL)
     return Refusal.PARKED
+
+
+def _reservation_for(state: State, entry_id: EntryId, entry: Write, count: int) -> EntryId | None:
+    """A write whose reservation has expired is like any other."""
+    if not isinstance(entry, ExtendedWrite) or entry.reservation is None:
+        return None
+    reservation = EntryId(entry_id.handle, entry.reservation)
+    return reservation if state.reservations.get(reservation, 0) >= count else None
 
 
 def _priorities(state: State, entry: Write) -> np.ndarray | float:
@@ -105,10 +131,8 @@ def _priorities(state: State, entry: Write) -> np.ndarray | float:
     )
 
 
-def _store(
-    state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray | float, size: int
-) -> Outcome:
-    records, first = state.records, state.next_id
+def _store(state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray | float) -> Outcome:
+    records, first, size = state.records, state.next_id, total_bytes(entry.sizes, entry.count)
     state.next_id += entry.count
     state.totals.written += entry.count
     rows = records.add(np.arange(first, state.next_id), entry.sizes, size)
@@ -123,9 +147,16 @@ def _store(
     if entry.episodes and entry.episode_ends:
         breaks = entry.episode_breaks if isinstance(entry, ExtendedWrite) else None
         records.episodes.link(entry_id.handle, rows, entry.episodes, entry.episode_ends, breaks)
-    group_ids = join_groups(state, listed(rows), entry.groups, entry.group_sizes) if entry.groups else []
-    if entry.set_aside is not None:
-        lacking = listed(rows)[entry.set_aside]
+    keys, aside = entry.groups, entry.set_aside
+    if keys and (late := attempts.late_members(state, entry)) is not None:
+        # They get ids like any record, so that the writer need not treat them differently.
+        with records.dropping("late"):
+            records.remove(listed(rows)[late])
+        keys = [None if is_late else key for key, is_late in zip(keys, late.tolist(), strict=True)]
+        aside = None if aside is None else aside & ~late
+    group_ids = join_groups(state, listed(rows), keys, entry.group_sizes) if keys else []
+    if aside is not None:
+        lacking = listed(rows)[aside]
         records.set_aside(lacking, "lacking_fields")
         state.settle(lacking)
     if group_ids:
@@ -185,8 +216,7 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
             members = records.table.find(group.ids)
             earlier = subscription.having(members, DONE)
-            with records.dropping("stale"):
-                late = records.change_status(subscription, members, (READY, WAITING), DONE)
+            late = records.skip(subscription, members, "stale")
             if (marks := subscription.marks) is not None:
                 # They count as skipped when their group was, so no rewind brings back half a group.
                 marks.done_after[late] = marks.done_after[earlier].max(initial=0)

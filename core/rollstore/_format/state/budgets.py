@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from rollstore._format.state.selections import Selection
+from rollstore._tables.table import NO_ROWS
 
 Budget = Mapping[str, float]
 """For each indexed field, the most that its lengths may add up to."""
@@ -31,11 +32,21 @@ def fitting(lengths: np.ndarray, budget: Budget) -> tuple[int, bool]:
 
 
 def oldest_within(selection: Selection, budget: Budget, most: int) -> tuple[np.ndarray, bool]:
-    """The oldest units that fit, and whether they use the budget up. It looks at few more than those."""
+    """The oldest units that fit, and whether they use the budget up. It looks at few more than those.
+
+    After a rewind it stops where a lease stopped the first time, although the next unit may now be another.
+    """
+    ends = (
+        NO_ROWS
+        if selection.filter.budget_ends is None
+        else selection.anchors_of(selection.filter.budget_ends)
+    )
     looked_at = min(most, _FIRST_LOOK)
     while True:
         anchors = selection.oldest(looked_at)
         count, used_up = fitting(unit_lengths(selection, anchors, budget), budget)
+        if len(ends) and (is_end := np.isin(anchors[:count], ends)).any():
+            return anchors[: is_end.argmax() + 1], True
         if used_up or len(anchors) < looked_at or looked_at == most:
             return anchors[:count], used_up
         looked_at = min(4 * looked_at, most)

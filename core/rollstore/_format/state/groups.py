@@ -35,6 +35,7 @@ class GroupTable:
         self.id_of = table.column("group", np.int64, NO_GROUP)
         self.by_id: dict[int, Group] = {}
         self.open: dict[Key, int] = {}  # the groups that still take members
+        self.timed_out: set[int] = set()  # those that were closed incomplete, and still have members
         self.next_id = 0
         self.followers = 0  # counted records beyond the first of each group
 
@@ -112,6 +113,20 @@ class GroupTable:
             del self.open[group.key]
         if not len(group.ids):
             del self.by_id[group_id]
+        elif group.missing:
+            self.timed_out.add(group_id)
+
+    def complete_early(self, group_id: int) -> None:
+        """The members that have arrived are now all that the group has."""
+        group = self.by_id[group_id]
+        group.size, group.missing = group.size - group.missing, 0
+        self._indexes.touch(self._table.find(group.ids[:1]), PRESENCE)
+        self.close(group_id)
+
+    def incomplete_under(self, key: Key) -> list[int]:
+        """The ids of those that have timed out, and of the open one."""
+        closed = sorted(group_id for group_id in self.timed_out if self.by_id[group_id].key == key)
+        return [*closed, self.open[key]] if key in self.open else closed
 
     def is_open(self, group_id: int) -> bool:
         """Whether the group still takes members."""
@@ -136,6 +151,7 @@ class GroupTable:
                 group.ids = NO_ROWS if whole else np.setdiff1d(group.ids, self._table.ids[rows])
                 if whole and not self.is_open(group_id):
                     del self.by_id[group_id]
+                    self.timed_out.discard(group_id)
 
     def of(self, rows: Rows) -> list[Group | None]:
         """The group of each row, or None."""

@@ -16,6 +16,7 @@ from rollstore._format.state.subscriptions import (
     DONE,
     LEASED,
     READY,
+    SKIP_REASONS,
     UNREAD,
     WAITING,
     Subscription,
@@ -226,6 +227,14 @@ class Records:
     def dropping(self, reason: DropReason) -> Dropping:
         """Put it around every change by which records stop being unread without an acknowledgement."""
         return Dropping(self.subscriptions.values(), reason)
+
+    def skip(self, subscription: Subscription, rows: np.ndarray, reason: DropReason) -> np.ndarray:
+        """Those of the rows that are ready or waiting become DONE unseen. Returns them."""
+        with self.dropping(reason):
+            rows = self.change_status(subscription, rows, (READY, WAITING), DONE)
+        if subscription.marks is not None:
+            subscription.marks.skipped_as[rows] = SKIP_REASONS.index(reason) + 1
+        return rows
 
     def set_aside(self, rows: np.ndarray, reason: DropReason) -> None:
         """Set the rows aside for each subscription that has neither leased nor finished them."""

@@ -25,6 +25,7 @@ class Filter(msgspec.Struct):
     passes_all: bool = False
     before_indexing: Callable[[Hashable], None] | None = None  # told the key of each index that is used
     first: np.ndarray | None = None  # rows that count as older than all others, in their order
+    budget_ends: np.ndarray | None = None  # those of them with which a lease once used up its budget
 
 
 def for_lease(records: Records, subscription: Subscription) -> Filter:
@@ -39,9 +40,12 @@ def for_lease(records: Records, subscription: Subscription) -> Filter:
 
     passes_all = subscription.counts[READY] == records.table.count
     first = subscription.rewound_rows() if len(subscription.rewound) else None
-    return Filter(
+    found = Filter(
         ("lease", subscription.name), PRESENCE | STATUS, wanted, vetoes, subscription, passes_all, first=first
     )
+    if first is not None and subscription.marks is not None:
+        found.budget_ends = first[subscription.marks.filled_budget[first] > 0]
+    return found
 
 
 def for_eviction(records: Records, consumed: bool) -> Filter:

@@ -122,6 +122,10 @@ class State:
         self.parked: dict[EntryId, Write] = {}
         self.delays: dict[int, Holding] = {}  # by the position of their entry
         self.recent_keys: OrderedDict[Key, tuple[int, int]] = OrderedDict()
+        self.attempts: OrderedDict[Key, int] = (
+            OrderedDict()
+        )  # the highest of each recent group key, if above 0
+        self.reservations: dict[EntryId, int] = {}  # how many records each still holds room for
         self.leases_single_records = False
         self.ratio_start = (0, 0)  # totals written and sampled when samples_per_insert was set
         self.updates = 0  # how many there have been
@@ -139,6 +143,11 @@ class State:
     def settle(self, rows: np.ndarray) -> None:
         """Call it after statuses have changed. See `Records.settle`."""
         self.records.settle(rows, self.settings.keep_consumed, not self.undescribed)
+
+    @property
+    def reserved(self) -> int:
+        """How many records all reservations hold room for."""
+        return sum(self.reservations.values())
 
     @property
     def progress(self) -> int:

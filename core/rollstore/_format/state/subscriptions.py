@@ -7,6 +7,7 @@ from rollstore._tables.table import NO_ROWS, Rows, Table, count_of, listed
 # A record's status for one subscription. WAITING is READY but for a field that the subscription waits for.
 READY, LEASED, DELAYED, DONE, ASIDE, WAITING = range(6)
 UNREAD = (READY, LEASED, DELAYED, WAITING)
+SKIP_REASONS = ("stale", "filtered")  # why a record can be DONE without an acknowledgement
 
 
 class Marks:
@@ -15,13 +16,20 @@ class Marks:
     """
 
     def __init__(self, table: Table, subscription: str) -> None:
-        self._table, self._names = table, (f"done after:{subscription}", f"turn:{subscription}")
+        self._table, self._names = (
+            table,
+            [f"{what}:{subscription}" for what in ("done after", "turn", "skipped as", "filled")],
+        )
         self.serials: dict[str, int] = {}
         self.last_serial = self.last_turn = 0
         self.done_after = table.column(self._names[0], np.int64)  # the last mark when a record became DONE
         # The order of first leases, from 1. A record that was only skipped has minus the last turn before
         # that.
         self.turn = table.column(self._names[1], np.int64)
+        self.skipped_as = table.column(self._names[2], np.uint8)  # from 1, the place in SKIP_REASONS
+        self.filled_budget = table.column(
+            self._names[3], np.uint8
+        )  # whether it ended its first lease that way
 
     def since(self, serial: int, rows: np.ndarray) -> np.ndarray:
         """A mask of the rows that became DONE after the mark with this serial."""
@@ -29,7 +37,7 @@ class Marks:
 
     def finish(self, rows: Rows) -> None:
         """These rows become DONE."""
-        self.done_after[rows] = self.last_serial
+        self.done_after[rows], self.skipped_as[rows] = self.last_serial, 0
         self.turn[rows] = np.where(self.turn[rows] > 0, self.turn[rows], -self.last_turn)
 
     def give_turns(self, rows: np.ndarray) -> None:

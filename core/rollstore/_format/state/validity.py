@@ -42,6 +42,7 @@ def check_state(state: State) -> None:
     _check_marks(state, rows)
     require(all((field.kind[rows] <= BFLOAT16).all() for field in records.noted.values()), "notes")
     require(state.format > 1 or not records.noted, "settings")
+    require(all(each.handle in state.handles for each in state.reservations), "reservations")
     for entry_id, entry in state.parked.items():
         require(entry_id.handle in state.handles, "parked writes")
         entry.check()

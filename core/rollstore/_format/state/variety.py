@@ -6,8 +6,9 @@ import numpy as np
 from rollstore._format.notes import OTHER
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import Records
-from rollstore._format.state.selections import Filter, GroupSelection
-from rollstore._tables.indexes import VALUES
+from rollstore._format.state.selections import Filter, GroupSelection, for_lease
+from rollstore._format.state.subscriptions import DONE, READY, WAITING, Subscription
+from rollstore._tables.indexes import PRESENCE, STATUS, VALUES
 from rollstore._tables.trees import MaxTree
 
 
@@ -23,6 +24,24 @@ def are_uniform(selection: GroupSelection, anchors: np.ndarray, field: str) -> n
     same = (noted.number[rows] == noted.number[firsts]) & (noted.digest[rows] == noted.digest[firsts])
     in_a_group: np.ndarray = selection.records.groups.id_of[anchors] != NO_GROUP
     return in_a_group & np.logical_and.reduceat(same & (noted.kind[rows] > OTHER), starts)  # type: ignore[no-any-return]
+
+
+def for_judging(records: Records, subscription: Subscription, field: str) -> Filter:
+    """The records by which a lease judges their groups.
+
+    If the subscription waits for the field, a value is final once it is there, and so the group need not
+    have its other fields. Those may never come, if whoever supplies them drops uniform groups too.
+    """
+    if field not in subscription.waits_for:
+        return for_lease(records, subscription)
+
+    def wanted(rows: np.ndarray) -> np.ndarray:
+        return records.table.alive[rows] & subscription.has(rows, READY, WAITING)  # type: ignore[no-any-return]
+
+    def vetoes(rows: np.ndarray) -> np.ndarray:
+        return ~subscription.has(rows, READY, WAITING, DONE)
+
+    return Filter(("judge", subscription.name), PRESENCE | STATUS, wanted, vetoes)
 
 
 def uniform_groups(selection: GroupSelection, field: str) -> np.ndarray:

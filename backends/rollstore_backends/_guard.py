@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollstore import Backend, Chunk
 
 Page = Sequence[tuple[int, bytes]]
+Ranges = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 _CHUNKS_OF_A_SLOW_WRITE = 16  # 4 MB
 
 

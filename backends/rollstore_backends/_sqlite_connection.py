@@ -18,6 +18,7 @@ PAGE_BYTES = 8192  # half the system calls of the default for large chunks, at l
 _CHECKPOINT_BYTES = 16 << 20  # a checkpoint waits for the disk twice, and all writers wait with it
 # The statements are fixed, so a plain error means a damaged schema; code 0 is text that is not UTF-8.
 _DAMAGE = (0, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_BLOBS_PER_CONNECTION = 1 << 17  # Python remembers each that it has opened, until the connection closes
 FileStates = list[tuple[int, int, int] | None]
 
 
@@ -34,6 +35,8 @@ class Connection:
         self._cursors: list[sqlite3.Cursor] = []
         self._lock_file: int | None = None
         self._is_recognized = False
+        self._mapped_size: int | None = None  # of the file, once the connection maps it into memory
+        self._blobs_opened = 0
         self._read_unlocked_at: FileStates | None = None
         with _registry_lock:
             _connections.add(self)
@@ -57,7 +60,7 @@ class Connection:
     def __enter__(self) -> sqlite3.Cursor:
         self.in_use.acquire()
         try:
-            if self._has_changed_unseen():
+            if self._has_changed_unseen() or (self._mapped_size is not None and self._map_is_spent()):
                 self._disconnect()
             self._driver = self._driver or self._connect()
             cursor = self._driver.cursor()
@@ -84,6 +87,26 @@ class Connection:
                 self._failed(error)
         finally:
             self.in_use.release()
+
+    def map_file(self, cursor: sqlite3.Cursor, most_bytes: int, blobs: int) -> None:
+        """Before this many blobs are read in part. Unmapped, each range would cost a copy of a whole page."""
+        self._blobs_opened += blobs
+        if self._mapped_size is None:
+            self._mapped_size = self._file_size()
+            cursor.execute(f"PRAGMA mmap_size = {most_bytes:d}").fetchall()
+
+    def _file_size(self) -> int:
+        try:
+            return os.stat(self._file).st_size
+        except FileNotFoundError:  # it was deleted or renamed, which leaves the map whole
+            return self._mapped_size or 0
+
+    def _map_is_spent(self) -> bool:
+        """Reading a mapped page past the end of a file that was cut short would kill the process."""
+        if self._cursors:
+            return False
+        before, self._mapped_size = self._mapped_size or 0, self._file_size()
+        return self._mapped_size < before or self._blobs_opened > _BLOBS_PER_CONNECTION
 
     @contextlib.contextmanager
     def turn_to_write(self) -> Iterator[None]:
@@ -170,6 +193,7 @@ class Connection:
 
     def _disconnect(self) -> None:
         driver, self._driver, self._read_unlocked_at = self._driver, None, None
+        self._mapped_size, self._blobs_opened = None, 0
         if driver is not None:
             with _sqlite_locks.disconnecting(self._file), contextlib.suppress(sqlite3.Error):
                 driver.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from sqlalchemy.dialects.mysql.pymysql import MySQLDialect_pymysql
 from rollstore import Chunk, ConfigError
 from rollstore.plugins import redact
 from rollstore_backends import _sql
-from rollstore_backends._guard import LogChanged
+from rollstore_backends._guard import LogChanged, Ranges
 from rollstore_backends._options import warn_once
 from rollstore_backends._server_urls import logging_in, reading_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
@@ -29,6 +30,8 @@ _chunks = _sql.table(
     _sql.key_column("part"),
     _sql.value_column("data"),
 )
+_RANGES = "SELECT {}, CONCAT({}) FROM rollstore_chunks WHERE buffer = %s AND chunk = %s AND part = %s"
+_RUNS_PER_STATEMENT = 32
 # LAST_INSERT_ID(x) hands the new position to the next statement and to the client.
 _APPEND = """
 INSERT INTO rollstore_buffers (buffer, name, newest) VALUES (%(buffer)s, %(name)s, LAST_INSERT_ID(1))
@@ -122,6 +125,30 @@ class MySQLBackend(SqlServerBackend):
             for part, start in enumerate(range(0, len(row["data"]), _PART_BYTES))
         ]
 
+    def load_ranges(self, ranges: Ranges) -> dict[str, bytes]:
+        pieces = [
+            (key, *piece)
+            for key, wanted in ranges.items()
+            for own in map(_in_parts, *wanted)
+            for piece in own
+        ]
+        runs = [(place, list(own)) for place, own in itertools.groupby(pieces, key=lambda piece: piece[:2])]
+        found: dict[str, list[bytes]] = {}
+        for start in range(0, len(runs) if self._has_tables() else 0, _RUNS_PER_STATEMENT):
+            some = runs[start : start + _RUNS_PER_STATEMENT]
+            selects = [
+                _RANGES.format(
+                    number, ", ".join(f"SUBSTRING(data, {at:d} + 1, {size:d})" for *_, at, size in own)
+                )
+                for number, (_, own) in enumerate(some)
+            ]
+            values = [value for place, _ in some for value in (self._buffer, *place)]
+            with self._cursor() as cursor:
+                cursor.execute(" UNION ALL ".join(selects), values)
+                for number, data in sorted(cursor.fetchall()):
+                    found.setdefault(some[number][0][0], []).append(data or b"")  # NULL if it is too long
+        return {key: b"".join(parts) for key, parts in found.items()}
+
     def append(self, header: bytes, chunks: Mapping[str, Chunk]) -> int:
         rows, guard = self._rows(chunks), self._guard
         values = {"buffer": self._buffer, "name": self.name.encode(), "header": header}
@@ -175,3 +202,9 @@ def _prepare_session(connection: Any, init_command: str | None) -> None:
         _run_all(cursor, init_command)
     # The default level also locks the gaps between rows, which makes appends and drops deadlock.
     _run_all(cursor, "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED; SET autocommit = 1")
+
+
+def _in_parts(start: int, stop: int) -> list[tuple[int, ...]]:
+    """The part, the offset in it and the size of each piece of a range."""
+    cuts = range((start // _PART_BYTES + 1) * _PART_BYTES, stop, _PART_BYTES)
+    return [(*divmod(a, _PART_BYTES), b - a) for a, b in itertools.pairwise([start, *cuts, stop])]

@@ -1,6 +1,7 @@
 """Buffers in a PostgreSQL database, shared over the network."""
 
 import contextlib
+import json
 import math
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 
 from rollstore import Chunk
 from rollstore_backends import _sql
-from rollstore_backends._guard import LogChanged
+from rollstore_backends._guard import LogChanged, Ranges
 from rollstore_backends._server_urls import logging_in, reading_url
 from rollstore_backends._sql_server import SqlServerBackend, counted_buffers
 
@@ -26,6 +27,15 @@ _ADD_CHUNKS = """
 INSERT INTO rollstore_chunks (buffer, chunk, data)
 SELECT %(buffer)s::bigint, * FROM unnest(%(keys)b::text[], %(data)b::bytea[]) {only_if}
 ON CONFLICT DO NOTHING
+"""
+# The chunks are stored uncompressed, so the server fetches only the pages that a substring needs.
+_RANGES = """
+SELECT wanted.key, found.data FROM json_each(%s::json) AS wanted, LATERAL (
+    SELECT (
+        SELECT string_agg(substr(data, (own->>0)::int + 1, (own->>1)::int), '' ORDER BY number)
+        FROM json_array_elements(wanted.value) WITH ORDINALITY AS ranges (own, number)
+    ) AS data FROM rollstore_chunks WHERE buffer = %s AND chunk = wanted.key LIMIT 1
+) AS found
 """
 # Counting `stored` makes the server write the chunks before it locks the buffer's row.
 _APPEND = f"""
@@ -213,6 +223,16 @@ class PostgreSQLBackend(SqlServerBackend):
         # With the limit in its text, the server plans the statement only once.
         cursor.execute(f"{_HEADERS_WITH_NOTICE} LIMIT {limit:d}", (self._channel, self._buffer, start))
         return list(cursor.fetchall())
+
+    def load_ranges(self, ranges: Ranges) -> dict[str, bytes]:
+        if not self._has_tables():
+            return {}
+        # As one JSON text, since the driver takes longer over arrays than the server over the query.
+        wanted = json.dumps(
+            {key: [(a, b - a) for a, b in zip(*own, strict=True)] for key, own in ranges.items()}
+        )
+        with self._cursor() as cursor:
+            return dict(cursor.execute(_RANGES, (wanted, self._buffer)).fetchall())
 
     def wait(self, position: int, timeout: float) -> None:
         if self._is_pooled:

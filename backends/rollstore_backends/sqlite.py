@@ -12,6 +12,7 @@ from sqlalchemy.dialects import sqlite
 
 from rollstore import Chunk, ConfigError, CorruptionError
 from rollstore_backends import _sql
+from rollstore_backends._guard import Ranges
 from rollstore_backends._options import database_file, seconds
 from rollstore_backends._sqlite_connection import PAGE_BYTES, Connection
 
@@ -19,6 +20,8 @@ __all__ = ["SQLiteBackend"]
 
 _APPLICATION_ID = int.from_bytes(b"Roll", "big")
 _HEADERS = "SELECT position, header FROM rollstore_log WHERE buffer = ? AND position >= ? ORDER BY 1 LIMIT ?"
+_ROW_ID = "SELECT rowid FROM rollstore_chunks WHERE buffer = ? AND chunk = ?"
+_MOST_ROW_IDS = 1 << 17
 # Unless the log holds header ?4 at position ?3, the new position is NULL, so nothing is added.
 _ADD_NEXT = """
 INSERT OR IGNORE INTO rollstore_log (buffer, position, header) VALUES (?1, (
@@ -35,8 +38,9 @@ _MARK = (
 
 
 class SQLiteBackend(_sql.SqlBackend):
-    """Options: `synchronous` ("normal" survives a killed process, "full" also a power cut) and
-    `lock_timeout`, the seconds to wait for another process's transaction."""
+    """Options: `synchronous` ("normal" survives a killed process, "full" also a power cut), `lock_timeout`,
+    the seconds to wait for another process's transaction, and `mmap_bytes`, how much of the file may be
+    mapped into memory once samples read single records."""
 
     sharing = "host"
 
@@ -52,12 +56,17 @@ class SQLiteBackend(_sql.SqlBackend):
         create: bool = True,
         synchronous: str = "normal",
         lock_timeout: float = 30,
+        mmap_bytes: int = 1 << 40,
     ) -> None:
         if str(synchronous).lower() not in ("normal", "full"):
             raise ConfigError(f"the option synchronous must be 'normal' or 'full', got {synchronous!r}")
+        if type(mmap_bytes) is not int or not 0 <= mmap_bytes < 2**63:
+            raise ConfigError(f"the option mmap_bytes must be a whole number, 0 or more, got {mmap_bytes!r}")
+        self._mmap_bytes = mmap_bytes
         self._lock_timeout = seconds("lock_timeout", lock_timeout)
         self._file = database_file(path, "sqlite:///replay.db", create)
         self._mark: int | None = None
+        self._row_ids: dict[str, int] = {}  # by key; the checksums reveal one that is out of date
         # Closing a writable connection would merge a log that another program has left into its file.
         has_log = os.path.exists(self._file) and os.path.exists(f"{self._file}-wal")
         mode = "ro" if has_log else "rwc" if create else "rw"
@@ -160,6 +169,27 @@ class SQLiteBackend(_sql.SqlBackend):
             return super().load(keys)
         except TypeError:
             raise CorruptionError(f"{self._file} is damaged: a chunk has the wrong type") from None
+
+    def load_ranges(self, ranges: Ranges) -> dict[str, bytes]:
+        found = {}
+        if len(self._row_ids) > _MOST_ROW_IDS:
+            self._row_ids.clear()
+        if self._has_tables():
+            with self._connection as cursor:
+                self._connection.map_file(cursor, self._mmap_bytes, len(ranges))
+                open_blob: Any = cursor.connection.blobopen
+                row_ids = self._row_ids
+                cursor.execute("BEGIN")
+                for key, wanted in ranges.items():
+                    try:
+                        if key not in row_ids:
+                            [(row_ids[key],)] = cursor.execute(_ROW_ID, (self._buffer, key))
+                        with open_blob("rollstore_chunks", "data", row_ids[key], readonly=True) as blob:
+                            found[key] = b"".join(map(blob.__getitem__, map(slice, *wanted)))
+                    except (ValueError, sqlite3.OperationalError):  # there is no such row any more
+                        row_ids.pop(key, None)
+                cursor.execute("COMMIT")
+        return found
 
     def _clear(self, cursor: Any) -> None:
         super()._clear(cursor)

@@ -83,8 +83,8 @@ def forget_the_rewind(state, added, columns, real=checkpoint._load_format_2):
         subscription.rewound = NO_ROWS
 
 
-def repack_backwards(batch, field, real=repacking.cut_field):
-    return real(batch.take(np.arange(len(batch))[::-1]), field)
+def repack_backwards(batch, field, framing, real=repacking.cut_field):
+    return real(batch.take(np.arange(len(batch))[::-1]), field, framing)
 
 
 # The part of the model and a seed at which it finds the fault; then what to replace, and with what.

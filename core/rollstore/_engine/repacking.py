@@ -7,11 +7,11 @@ import numpy as np
 from rollstore._base.errors import CorruptionError
 from rollstore._base.logs import logger
 from rollstore._engine.replica import NextHeader, Replica
-from rollstore._format.chunk_bytes import Content
+from rollstore._format.chunk_bytes import values_in
 from rollstore._format.entries_2 import FieldChunks, Repack
 from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.state import State
-from rollstore._payloads.chunking import chunk_lengths, cut_field, locate, split, stand_in
+from rollstore._payloads.chunking import cut, cut_field, locate, needed_sizes, stand_in
 from rollstore._payloads.interface import MissingChunk
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records.column_set import ColumnSet
@@ -53,18 +53,11 @@ def _excess(state: State) -> int:
     return state.chunks.stored_bytes - 2 * state.records.all_bytes
 
 
-def _sizes(state: State, rows: np.ndarray, field: str | None) -> np.ndarray:
-    """What is needed of these records in their own chunks, or in the field's layer."""
-    if field is None:
-        return state.chunks.own_sizes(state.records.size[rows], rows)
-    return state.chunks.layers[field].size[rows]
-
-
 def _lots(state: State, field: str | None) -> Iterator[np.ndarray]:
     """The ids of the records in sparse chunks, in lots of whole chunks that each suit one entry."""
     table, stored = state.records.table, state.chunks.bytes_by_key()
     rows = table.living()
-    ids, sizes = table.ids[rows], _sizes(state, rows, field)
+    ids, sizes = table.ids[rows], needed_sizes(state, rows, field)
     lot: list[np.ndarray] = []
     filled = count = 0
     for key, among, _, _ in locate(state, rows, field):
@@ -84,23 +77,26 @@ def _move(
     state = replica.state
     rows = state.records.table.find_living(ids)
     parts, moved = [], []
-    for located, chunk in payloads.loaded(locate(state, rows, field)):
+    for located, loaded in payloads.loaded(locate(state, rows, field)):
+        chunk = values_in(loaded)
+        assert chunk is not None
         own, size = rows[located.among], total_bytes(measure(chunk), len(chunk))
         if located.first_id is not None:  # after a checkpoint of release 0.1.0 it was only a guess
             state.chunks.correct_size(located.first_id, size)
-        if _sizes(state, own, field).sum() < _FULL_ENOUGH * size:
+        if needed_sizes(state, own, field).sum() < _FULL_ENOUGH * size:
             parts.append(chunk.take(as_run(located.inside)).copy())
             moved.append(own)
     if not parts:
         return
     rows, batch = np.concatenate(moved), ColumnSet.join(parts)
-    entry = Repack(state.records.table.ids[rows], chunk_lengths(len(rows), _sizes(state, rows, field)), field)
-    contents: list[Content] = []
+    entry, framing = Repack(state.records.table.ids[rows], [], field), state.settings.framing
     if field is None:
-        contents += split(_without_replaced(state, rows, batch), entry.chunks)
+        batch = _without_replaced(state, rows, batch)
+        entry.chunks, contents = cut(batch, measure(batch), framing)
     else:
-        entry.sources = state.chunks.layers[field].part[rows]
-        contents += cut_field(batch, FieldChunks(field, _sizes(state, rows, field)))
+        layered = FieldChunks(field, needed_sizes(state, rows, field))
+        contents = cut_field(batch, layered, framing)
+        entry.chunks, entry.sources = layered.chunks, state.chunks.layers[field].part[rows]
     replica.append(next_header(entry), list(map(Chunk, contents)))
 
 

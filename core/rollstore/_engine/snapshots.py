@@ -20,6 +20,9 @@ from rollstore._format import checkpoint, entries
 from rollstore._format.rules import handles
 from rollstore._format.snapshot import MAGIC, Closing, Snapshot, write_closing, write_records
 from rollstore._format.state.state import EntryId, State, Stream
+from rollstore._payloads.packing import Packing
+from rollstore._records.column_set import ColumnSet
+from rollstore._records.sizes import measure, total_bytes
 from rollstore._storage.snapshot_files import opened_snapshot
 from rollstore._tables.table import GONE
 
@@ -27,6 +30,7 @@ Place = str | IO[bytes]
 """A path, or a server's temporary file."""
 
 _PART_BYTES = 4 << 20
+_FRAMED_PART_FACTOR = 8  # frames are shared only within a part
 _PART_RECORDS = 1 << 15
 _PASSES = 8  # over what was written meanwhile, before writers have to wait
 
@@ -46,7 +50,7 @@ class _Copier:
         if start < table.end:
             start += int(table.alive[start : table.end].argmax())
         rows = start + np.flatnonzero(table.alive[start : min(start + _PART_RECORDS, table.end)])
-        return _one_part(rows, sizes[rows])
+        return self._one_part(rows, sizes[rows])
 
     def copy_up_to(self, goal: int) -> None:
         while self.next_id < goal:
@@ -57,7 +61,7 @@ class _Copier:
                 ids = self._replica.state.records.table.ids[rows]
                 batch = self._replica.gather(rows, None, cache=False)
                 self._parts.append((int(ids[0]), self._replica.state.updates))
-            write_records(self._file, ids, batch)
+            self._write(ids, batch)
             self.next_id = int(ids[-1]) + 1
 
     def copy_updated(self) -> None:
@@ -70,13 +74,19 @@ class _Copier:
             records.track_updates()[rows]
             > updates[first_ids.searchsorted(records.table.ids[rows], "right") - 1]
         ]
-        while len(some := _one_part(rows, records.size[rows[:_PART_RECORDS]])):
-            write_records(self._file, records.table.ids[some], self._replica.gather(some, None, cache=False))
+        while len(some := self._one_part(rows, records.size[rows[:_PART_RECORDS]])):
+            self._write(records.table.ids[some], self._replica.gather(some, None, cache=False))
             rows = rows[len(some) :]
 
+    def _one_part(self, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        most = _PART_BYTES * (_FRAMED_PART_FACTOR if self._replica.state.settings.frames else 1)
+        return rows[: min(int(sizes.cumsum().searchsorted(most)) + 1, len(sizes))]
 
-def _one_part(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    return rows[: min(int(sizes.cumsum().searchsorted(_PART_BYTES)) + 1, len(sizes))]
+    def _write(self, ids: np.ndarray, batch: ColumnSet) -> None:
+        framing = self._replica.state.settings.framing
+        # All the records go in one piece, so it is their total that must be within the bound.
+        packing = framing and Packing.of(batch, np.array([total_bytes(measure(batch), len(batch))]), framing)
+        write_records(self._file, ids, packing.chunk(slice(None)) if packing else batch)
 
 
 def _opened(place: Place, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:

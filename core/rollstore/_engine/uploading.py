@@ -1,5 +1,6 @@
 """Starts a buffer in storage from a snapshot."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,7 +11,7 @@ from rollstore._format import entries
 from rollstore._format.headers import Header
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import Outcome
-from rollstore._payloads.chunking import HEAVY_BYTES, chunk_lengths, cut_heavy, heavy_fields, split
+from rollstore._payloads.chunking import HEAVY_BYTES, cut, cut_heavy, heavy_fields
 from rollstore._storage.chunk import Chunk
 
 Append = Callable[[Header, list[Chunk], int], Outcome]
@@ -19,14 +20,17 @@ Append = Callable[[Header, list[Chunk], int], Outcome]
 
 def upload(replica: Replica, snapshot: Snapshot, next_header: NextHeader, append: Append) -> bool:
     """The buffer comes into being with the last entry, so a restore that fails can be run again."""
-    state = snapshot.state
+    state, framing = snapshot.state, snapshot.state.settings.framing
     runs = [np.empty((5, 0), np.int64)]
     for rows, batch in snapshot.parts():
         ids, sizes = state.records.table.ids[rows], state.records.size[rows]
-        heavy = heavy_fields(batch, sizes, HEAVY_BYTES, replica.backend) if state.format > 1 else []
-        batch, sizes, layered = cut_heavy(batch, sizes, heavy)
-        consecutive = np.split(sizes, np.flatnonzero(np.diff(ids) != 1) + 1)  # as the ids in a run must be
-        lengths = [length for run in consecutive for length in chunk_lengths(len(run), run)]
+        heavy = heavy_fields(batch, sizes, HEAVY_BYTES, replica.backend, framing) if state.format > 1 else []
+        batch, sizes, layered = cut_heavy(batch, sizes, heavy, framing)
+        gaps = np.flatnonzero(np.diff(ids) != 1) + 1  # the ids in a run must have none
+        spans = itertools.starmap(slice, itertools.pairwise([0, *gaps.tolist(), len(ids)]))
+        cuts = [cut(batch.take(span), sizes[span], framing) for span in spans]
+        lengths = [length for some, _ in cuts for length in some]
+        own = [chunk for _, some in cuts for chunk in some]
         header, starts = (
             next_header(entries.Upload(len(lengths) + len(layered))),
             np.cumsum(lengths) - lengths,
@@ -38,7 +42,7 @@ def upload(replica: Replica, snapshot: Snapshot, next_header: NextHeader, append
             state.chunks.add_field(field, keys, rows)
         names = [np.full(len(lengths), header.sequence), np.arange(len(lengths))]
         runs.append(np.array([ids[starts], lengths, np.add.reduceat(sizes, starts), *names]))
-        if append(header, [*map(Chunk, split(batch, lengths)), *map(Chunk, layered)], 1) != 0:
+        if append(header, list(map(Chunk, own + layered)), 1) != 0:
             return False
     # Delays are named by positions of the old log, which must not meet those of the new one.
     state.delays = {-index: held for index, held in enumerate(state.delays.values(), 1)}

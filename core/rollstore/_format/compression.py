@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,9 +62,7 @@ def decompressed(stored: bytes | memoryview, size: int) -> bytes | memoryview:
     return frame
 
 
-def fill_from(
-    stored: Sequence[bytes] | Mapping[int, bytes | memoryview], numbers: np.ndarray, out: np.ndarray
-) -> None:
+def fill_from(stored: Sequence[bytes | memoryview], numbers: np.ndarray, out: np.ndarray) -> None:
     """Decompress each of these frames into a row of `out`."""
     size, target = out.shape[1], out.reshape(-1).data
     starts: dict[int, int] = {}

@@ -9,6 +9,7 @@ from rollstore._base.errors import ConfigError, CorruptionError
 
 NEWEST_FORMAT = 2
 _CHECKSUM = struct.Struct("<I")
+BODY_AT = _CHECKSUM.size + 1
 
 
 def seal(parts: Sequence[Any], label: str = "", version: int = 1) -> bytes:

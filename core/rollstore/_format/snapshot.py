@@ -12,12 +12,14 @@ import numpy as np
 
 from rollstore._base.errors import ConfigError, CorruptionError
 from rollstore._base.secrets import redact
-from rollstore._format import checkpoint, codec, entries, envelope
+from rollstore._format import checkpoint, chunk_bytes, codec, entries, envelope
+from rollstore._format.packed import Packed
 from rollstore._records.column_set import ColumnSet
 from rollstore._tables.table import as_run
 
 MAGIC = b"Rollstore snapshot\n"
 _NUMBER = struct.Struct("<Q")
+_IS_PACKED = 1 << 63  # in the count of a section
 _MALFORMED = (ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
 
@@ -39,10 +41,13 @@ def _write_section(file: IO[bytes], parts: list[Any], version: int = 1) -> None:
     file.write(data)
 
 
-def write_records(file: IO[bytes], ids: np.ndarray, batch: ColumnSet) -> None:
+def write_records(file: IO[bytes], ids: np.ndarray, batch: ColumnSet | Packed) -> None:
     """Add a section with these records."""
-    payload = codec.encode_parts(batch.columns, batch.length)
-    _write_section(file, [_NUMBER.pack(len(ids)), ids.astype("<i8").tobytes(), *payload])
+    lead = [_NUMBER.pack(len(ids) | _IS_PACKED * isinstance(batch, Packed)), ids.astype("<i8").tobytes()]
+    if isinstance(batch, Packed):
+        _write_section(file, [*lead, *chunk_bytes.packed_body(batch, "")], version=2)
+    else:
+        _write_section(file, [*lead, *codec.encode_parts(batch.columns, batch.length)])
 
 
 def write_closing(file: IO[bytes], closing: Closing, version: int) -> None:
@@ -89,8 +94,14 @@ class Snapshot:
         """The ids and the records of each."""
         while offset < end:
             with self._decoding(offset) as body:
-                ids = np.frombuffer(body, "<i8", _NUMBER.unpack_from(body)[0], _NUMBER.size)
-                batch = ColumnSet(*codec.decode(body[_NUMBER.size + ids.nbytes :]))
+                is_packed, count = divmod(_NUMBER.unpack_from(body)[0], _IS_PACKED)
+                ids = np.frombuffer(body, "<i8", count, _NUMBER.size)
+                rest = body[_NUMBER.size + ids.nbytes :]
+                batch = (
+                    chunk_bytes.packed_in(rest).values(slice(None))
+                    if is_packed
+                    else ColumnSet(*codec.decode(rest))
+                )
                 entries.require(len(ids) == len(batch) and (np.diff(ids) > 0).all(), "ids")
                 offset = self._file.tell()
             yield ids, batch

@@ -4,10 +4,12 @@ from collections.abc import Container
 
 import numpy as np
 
+from rollstore._payloads.framed_pools import FramedPools
 from rollstore._payloads.pools import NOT_HELD, Pools
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.frames import Framing
 from rollstore._records.sizes import measure
-from rollstore._tables.table import Rows, Table, as_run, listed
+from rollstore._tables.table import Rows, Table, listed
 
 
 class Room:
@@ -24,6 +26,7 @@ class Cache:
     def __init__(self, table: Table, room: Room, lends: bool, field: str | None) -> None:
         self.pools, self._room, self._field = Pools(table, lends, field), room, field
         self._usual_size: int | None = None
+        self._framed: FramedPools | None = None  # its frames take room once, however many records have them
         self.attach(table)
 
     def attach(self, table: Table) -> None:
@@ -37,29 +40,36 @@ class Cache:
         """None unless it holds all the rows."""
         if self._usual_size is None or (slots := self.pools.slot.array().take(rows)).min() == NOT_HELD:
             return None
-        return self.pools.take(rows, fields, slots)
+        return self._framed.take(rows, fields) if self._framed else self.pools.take(rows, fields, slots)
 
-    def keep(self, rows: np.ndarray, source: ColumnSet, inside: np.ndarray) -> bool:
-        """Take those of the distinct rows that it lacks, and return whether they fitted.
+    def take(self, rows: np.ndarray, fields: Container[str] | None) -> ColumnSet:
+        return (self._framed or self.pools).take(rows, fields)
 
-        `inside` gives their indices in the source.
-        """
-        new = self.lacks(rows)
-        if self._room.left <= 0 or not new.any():
-            return False
-        rows, batch = rows[new], source.take(as_run(inside[new]))
+    def keep(self, rows: np.ndarray, batch: ColumnSet, framing: Framing | None) -> bool:
+        """Take distinct rows that it lacks, and return whether they fitted."""
         sizes = np.broadcast_to(measure(batch), batch.length)
-        if (size := int(sizes.sum())) < self._room.left:
-            self._room.left -= size
-            self._usual_size = int(sizes[0]) if self._usual_size is None else self._usual_size
-            if self._unusual.values is not None or (sizes != self._usual_size).any():
-                self._unusual[rows] = sizes - self._usual_size
-            self.pools.put(rows, batch, None, self._room.size)
-            return True
-        return False
+        if sizes.sum() >= self._room.left:
+            return False
+        if framing:
+            self._framed, before = self._framed or FramedPools(self.pools), self._frame_bytes
+            batch = self._framed.share(batch, framing)
+            sizes = np.broadcast_to(measure(batch), batch.length)
+            self._room.left -= self._frame_bytes - before
+        self._room.left -= int(sizes.sum())
+        self._usual_size = int(sizes[0]) if self._usual_size is None else self._usual_size
+        if self._unusual.values is not None or (sizes != self._usual_size).any():
+            self._unusual[rows] = sizes - self._usual_size
+        self.pools.put(rows, batch, None, self._room.size)
+        return True
+
+    @property
+    def _frame_bytes(self) -> int:
+        return self._framed.frame_bytes if self._framed else 0
 
     def release(self, rows: Rows) -> None:
         if self._usual_size is not None and len(held := listed(rows)[~self.lacks(rows)]):
-            self.pools.release(held)
+            self._room.left += self._frame_bytes
+            (self._framed or self.pools).release(held)
+            self._room.left -= self._frame_bytes
             self.pools.slot[held] = NOT_HELD
             self._room.left += len(held) * self._usual_size + self._unusual.total(held)

@@ -1,19 +1,22 @@
 """Cuts records into chunks, and finds them there again."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from rollstore._format.chunk_bytes import FieldValues
 from rollstore._format.entries_2 import FieldChunks
-from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Pointers
+from rollstore._format.packed import Packed
+from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART
 from rollstore._format.state.state import State
+from rollstore._payloads.packing import CHUNK_RECORDS, Packing
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import ARRAY, OBJECT, Column
+from rollstore._records.frames import Framing
 from rollstore._records.sizes import measure, total_bytes
 from rollstore._storage.backend import Backend
 
-_CHUNK_RECORDS = 4096
 HEAVY_BYTES = 1 << 10
 """A field of this size in the average record gets chunks of its own, if the write has enough of it."""
 LEAST_HEAVY_BYTES = 16 << 10
@@ -21,11 +24,11 @@ LEAST_HEAVY_BYTES = 16 << 10
 
 def chunk_lengths(count: int, sizes: np.ndarray) -> list[int]:
     if len(sizes) == 1:
-        step = min(max(CHUNK_BYTES // max(int(sizes[0]), 1), 1), _CHUNK_RECORDS)
+        step = min(max(CHUNK_BYTES // max(int(sizes[0]), 1), 1), CHUNK_RECORDS)
         return [min(step, count - start) for start in range(0, count, step)]
     lengths, filled = [0], 0
     for size in sizes.tolist():
-        if lengths[-1] and (filled + size > CHUNK_BYTES or lengths[-1] == _CHUNK_RECORDS):
+        if lengths[-1] and (filled + size > CHUNK_BYTES or lengths[-1] == CHUNK_RECORDS):
             lengths.append(0)
             filled = 0
         lengths[-1] += 1
@@ -33,18 +36,30 @@ def chunk_lengths(count: int, sizes: np.ndarray) -> list[int]:
     return lengths
 
 
-def split(batch: ColumnSet, lengths: list[int]) -> list[ColumnSet]:
-    if len(lengths) == 1:
-        return [batch]
-    payload, ends = ColumnSet(batch.columns, len(batch)), np.cumsum(lengths).tolist()
-    return [payload.take(slice(end - length, end)) for length, end in zip(lengths, ends, strict=True)]
+Cut = ColumnSet | FieldValues | Packed
 
 
-def cut_field(batch: ColumnSet, field: FieldChunks) -> list[FieldValues]:
+def cut(
+    batch: ColumnSet, sizes: np.ndarray, framing: Framing | None, of_a_field: bool = False
+) -> tuple[list[int], list[Cut]]:
+    """The length and the content of each chunk."""
+    packing = Packing.of(batch, sizes, framing)
+    lengths = packing.chunk_lengths(sizes) if packing else chunk_lengths(batch.length, sizes)
+    if len(lengths) == 1 and not packing and not of_a_field:
+        return lengths, [batch]
+    spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+    if packing:
+        return lengths, [packing.chunk(rows, rows.start if of_a_field else None) for rows in spans]
+    payload = ColumnSet(batch.columns, len(batch))
+    return lengths, [
+        FieldValues(payload.take(rows), rows.start) if of_a_field else payload.take(rows) for rows in spans
+    ]
+
+
+def cut_field(batch: ColumnSet, field: FieldChunks, framing: Framing | None) -> list[Cut]:
     """Cut one field of the batch into chunks, and note their lengths in `field`."""
-    field.chunks = chunk_lengths(batch.length, field.sizes)
-    starts = np.cumsum([0, *field.chunks]).tolist()
-    return list(map(FieldValues, split(batch.only({field.name}), field.chunks), starts))
+    field.chunks, chunks = cut(batch.only({field.name}), field.sizes, framing, of_a_field=True)
+    return chunks
 
 
 def stand_in(name: str, count: int) -> ColumnSet:
@@ -59,9 +74,11 @@ def stand_ins(batch: ColumnSet) -> list[str]:
     ]
 
 
-def heavy_fields(batch: ColumnSet, sizes: np.ndarray, least: int, backend: Backend) -> list[FieldChunks]:
+def heavy_fields(
+    batch: ColumnSet, sizes: np.ndarray, least: int, backend: Backend, framing: Framing | None
+) -> list[FieldChunks]:
     """The top-level fields that all records have, that average `least` bytes, and that the backend does
-    not show.
+    not show. Fields that share frames stay together in the records' own chunks.
     """
     least = max(least * batch.length, LEAST_HEAVY_BYTES)
     if backend.shows == "records" or total_bytes(sizes, batch.length) < least:
@@ -69,6 +86,8 @@ def heavy_fields(batch: ColumnSet, sizes: np.ndarray, least: int, backend: Backe
     found = []
     for name in batch.top_level_names():
         values = batch.only({name})
+        if framing and any(map(framing.shares, values.columns)):
+            continue
         own_sizes = measure(values).astype(np.int64)
         hidden = backend.shows == "nothing" or not any(map(_holds_scalars, values.columns.values()))
         if hidden and total_bytes(own_sizes, batch.length) >= least and values.present(name).all():
@@ -83,10 +102,10 @@ def _holds_scalars(column: Column) -> bool:
 
 
 def cut_heavy(
-    batch: ColumnSet, sizes: np.ndarray, heavy: list[FieldChunks]
-) -> tuple[ColumnSet, np.ndarray, list[FieldValues]]:
+    batch: ColumnSet, sizes: np.ndarray, heavy: list[FieldChunks], framing: Framing | None
+) -> tuple[ColumnSet, np.ndarray, list[Cut]]:
     """The rest of the records, its sizes, and the chunks of the heavy fields."""
-    chunks = [chunk for field in heavy for chunk in cut_field(batch, field)]
+    chunks = [chunk for field in heavy for chunk in cut_field(batch, field, framing)]
     for field in heavy:
         batch, sizes = batch.with_field(field.name, stand_in(field.name, batch.length)), sizes - field.sizes
     return batch, sizes, chunks
@@ -101,30 +120,56 @@ class Located(NamedTuple):
     first_id: int | None = None  # of a chunk that holds a run of ids
 
 
+def needed_sizes(state: State, rows: np.ndarray, field: str | None) -> np.ndarray:
+    """What is needed of these records in their own chunks, or in the field's layer."""
+    if field is None:
+        return state.chunks.own_sizes(state.records.size[rows], rows)
+    return state.chunks.layers[field].size[rows]
+
+
+def places_of(state: State, rows: np.ndarray, field: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """A number for the chunk of each record, or of its field in a layer, and its index in there.
+
+    Runs are numbered by their row, and parts below zero.
+    """
+    chunks = state.chunks
+    if field is not None:
+        return chunks.layers[field].part[rows] - chunks.next_part, chunks.layers[field].index[rows]
+    ids = state.records.table.ids_of(rows)
+    numbers = chunks.runs.rows_of(ids)
+    inside = ids - chunks.runs.table.ids[numbers]
+    if chunks.moved is not None:
+        moved = (parts := chunks.moved.part[rows]) != NO_PART
+        numbers[moved], inside[moved] = parts[moved] - chunks.next_part, chunks.moved.index[rows[moved]]
+    return numbers, inside
+
+
+def keys_and_sizes(state: State, numbers: np.ndarray) -> tuple[list[str], list[int]]:
+    """Of the chunks with these ascending numbers. The sizes are payload bytes."""
+    chunks, first_run = state.chunks, int(numbers.searchsorted(0))
+    parts = [chunks.parts[number + chunks.next_part] for number in numbers[:first_run].tolist()]
+    runs = numbers[first_run:]
+    keys = [part.key for part in parts] + chunks.runs.keys(runs)
+    return keys, [part.stored_bytes for part in parts] + chunks.runs.stored_bytes[runs].tolist()
+
+
 def locate(state: State, rows: np.ndarray, field: str | None = None) -> list[Located]:
     """The records' own chunks, or else the parts of those records that have this field in a layer."""
-    chunks, among = state.chunks, np.arange(len(rows))
-    if field is not None:
-        return _in_parts(state, chunks.layers[field], rows, among[chunks.layers[field].part[rows] != NO_PART])
-    found = []
-    if chunks.moved is not None:
-        moved = chunks.moved.part[rows] != NO_PART
-        found, among = _in_parts(state, chunks.moved, rows, among[moved]), among[~moved]
-    ids = state.records.table.ids_of(rows[among])
-    runs, members = _grouped(chunks.runs.rows_of(ids))
-    first_ids = chunks.runs.table.ids[runs].tolist()
-    for key, first_id, own in zip(chunks.runs.keys(runs), first_ids, members, strict=True):
-        found.append(Located(key, among[own], ids[own] - first_id, first_id))
-    return found
-
-
-def _in_parts(state: State, pointers: Pointers, rows: np.ndarray, among: np.ndarray) -> list[Located]:
-    parts, members = _grouped(pointers.part[rows[among]])
-    inside = pointers.index[rows[among]]
+    among = None if field is None else np.flatnonzero(state.chunks.layers[field].part[rows] != NO_PART)
+    numbers, inside = places_of(state, rows if among is None else rows[among], field)
+    distinct, members = _grouped(numbers)
+    first_ids = state.chunks.runs.table.ids
     return [
-        Located(state.chunks.parts[part].key, among[own], inside[own])
-        for part, own in zip(parts.tolist(), members, strict=True)
+        Located(key, own if among is None else among[own], inside[own], None if n < 0 else first_ids.item(n))
+        for key, n, own in zip(keys_and_sizes(state, distinct)[0], distinct.tolist(), members, strict=True)
     ]
+
+
+def bounds_of_runs(ordered: np.ndarray) -> np.ndarray:
+    """Where each run of equal values starts, and where the last ends."""
+    changes = np.ones(len(ordered) + 1, bool)
+    changes[1:-1] = ordered[1:] != ordered[:-1]
+    return changes.nonzero()[0]
 
 
 def _grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -132,6 +177,5 @@ def _grouped(values: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     if len(values) and not np.count_nonzero(values != values[0]):
         return values[:1], [np.arange(len(values))]
     order = np.argsort(values, kind="stable")
-    ordered = values[order]
-    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()] if len(values) else []
-    return ordered[starts], [order[a:b] for a, b in zip(starts, [*starts[1:], None], strict=False)]
+    bounds = bounds_of_runs(values[order])
+    return values[order[bounds[:-1]]], [order[a:b] for a, b in itertools.pairwise(bounds.tolist())]

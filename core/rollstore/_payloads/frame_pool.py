@@ -1,8 +1,10 @@
 """Frames in memory, each once. The pool knows their numbers, and a holder has their bytes."""
 
+from array import array
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from rollstore._format.compression import compressed, decompressed, fill_from
 from rollstore._records.frames import Frames
@@ -32,7 +34,7 @@ class FrameArray:
         if number == len(self.rows):
             # How many frames the records will share is unknown, so it grows in small steps. The system
             # moves a large array without copying it. No view of it outlives a call.
-            self.rows.resize((number + number // 64 + 1, len(frame)), refcheck=False)
+            self.rows.resize((number + number // 256 + 1, len(frame)), refcheck=False)
         self.rows[number].data[:] = frame
         self.nbytes += len(frame)
 
@@ -53,11 +55,14 @@ class FrameList:
         self.method = method
         self.stored: list[bytes] = []
         self.nbytes = 0
-        self._sizes: list[int] = []
+        self._sizes = array("q")
 
     def put(self, number: int, frame: bytes) -> None:
         stored = compressed(frame, self.method)
-        self.stored[number : number + 1], self._sizes[number : number + 1] = [stored], [len(frame)]
+        if number == len(self.stored):
+            self.stored.append(b"")
+            self._sizes.append(0)
+        self.stored[number], self._sizes[number] = stored, len(frame)
         self.nbytes += len(stored)
 
     def holds(self, number: int, frame: bytes) -> bool:
@@ -81,12 +86,9 @@ class FramePool(Generic[_Holder]):
     """Counts the uses of each frame, and frees it after the last."""
 
     def __init__(self, holder: _Holder) -> None:
-        from xxhash import xxh3_64_intdigest
-
-        self.holder, self._digest_of = holder, xxh3_64_intdigest
+        self.holder = holder
         self._number_of: dict[int, int] = {}  # by digest
-        self._digests: list[int] = []
-        self._uses: list[int] = []
+        self._digests, self._uses = array("q"), array("q")
         self._free: list[int] = []
         self.added = 0  # counts equal frames too
 
@@ -98,7 +100,7 @@ class FramePool(Generic[_Holder]):
         """The number of each row of bytes. A digest only says which frame to compare it with."""
         numbers = []
         for frame in map(np.ndarray.tobytes, frames):
-            digest = self._digest_of(frame)
+            digest = xxh3_64_intdigest(frame) >> 4  # Python keeps 60 bits in a smaller object
             number = self._number_of.get(digest)
             if number is None or not self.holder.holds(number, frame):
                 number = self._add_new(frame, digest)

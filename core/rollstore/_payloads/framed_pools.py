@@ -35,7 +35,7 @@ class FramedPools:
         return self._listed.nbytes + sum(pool.nbytes for pool in self._arrays.values())
 
     def share(self, batch: ColumnSet, framing: Framing) -> ColumnSet:
-        """Take in the frames. Put the result in `pools`, or else `unshare` it."""
+        """Take in the frames. The result must then be put in `pools`."""
         self._listed.holder.method = framing.compress
         columns = {}
         for path, column in batch.columns.items():
@@ -103,10 +103,10 @@ class FramedPools:
 
     def release(self, rows: Rows) -> None:
         if self._fields and len(some := listed(rows)):
-            self.unshare(self.pools.take(some, self._fields))
+            self._unshare(self.pools.take(some, self._fields))
         self.pools.release(rows)
 
-    def unshare(self, shared: ColumnSet) -> None:
+    def _unshare(self, shared: ColumnSet) -> None:
         def release(value: Any) -> None:
             if found := self._find(value):
                 found[1].release(found[0].numbers)

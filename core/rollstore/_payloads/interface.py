@@ -1,5 +1,6 @@
 """What an engine needs from whatever keeps the values of its records."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Container
 
@@ -50,6 +51,10 @@ class Payloads(ABC):
     @abstractmethod
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         """Copies of some records, or of some of their top-level fields. May raise MissingChunk."""
+
+    def one_read(self) -> contextlib.AbstractContextManager[None]:
+        """The gathers inside it load no chunk twice."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def release(self, rows: Rows) -> None:

@@ -1,37 +1,38 @@
 """The payloads of a buffer in storage. They lie in chunks, and are read through caches of bounded size."""
 
+import contextlib
+import itertools
 from collections.abc import Container, Iterator
 
 import numpy as np
 
-from rollstore._base.errors import CorruptionError
-from rollstore._format.chunk_bytes import values_in
 from rollstore._format.entries import Entry, Write
 from rollstore._format.entries_2 import Update, extended
+from rollstore._format.packed import Packed
+from rollstore._format.row_checksums import LEAST_BYTES
 from rollstore._format.state.chunks import NO_PART
 from rollstore._format.state.state import State
 from rollstore._payloads import chunking
 from rollstore._payloads.cache import Cache, Room
-from rollstore._payloads.chunking import Located, locate
-from rollstore._payloads.interface import MissingChunk, Payloads
+from rollstore._payloads.chunk_loading import RECENT_CHUNKS, ChunkLoader, Loaded, copied_from
+from rollstore._payloads.chunking import Located, locate, needed_sizes
+from rollstore._payloads.interface import Payloads
+from rollstore._payloads.row_reading import FEW, RowReader, Wanted
 from rollstore._records.column_set import ColumnSet
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
-from rollstore._storage.chunk import Chunk, content_of
+from rollstore._storage.chunk import Chunk
 from rollstore._tables.table import GONE, Rows, as_run
-
-_RECENT_CHUNKS = 8
-_CHUNKS_PER_LOAD = 64  # bounds the memory of a read beyond the cache
 
 
 class StoredPayloads(Payloads):
     """A record is what its own chunk holds, with the fields that lie in layers put over that."""
 
     def __init__(self, state: State, backend: Backend, caller: Caller, cache_bytes: int, lends: bool) -> None:
-        self._state, self._backend, self._caller = state, backend, caller
+        self._state, self._backend = state, backend
+        self._chunks, self._rows = ChunkLoader(backend, caller), RowReader(backend, caller)
         self._room, self._lends = Room(cache_bytes), lends
         self._caches: dict[str | None, Cache] = {}
-        self._recent: dict[str, ColumnSet] = {}  # so that small reads in order load each chunk once
 
     def cache(self, field: str | None = None) -> Cache:
         if field not in self._caches:
@@ -48,28 +49,34 @@ class StoredPayloads(Payloads):
                 cache.release(missed)
 
     def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
+        framing = self._state.settings.framing
         if isinstance(entry, Update):
-            return entry, [Chunk(part) for field in entry.fields for part in chunking.cut_field(batch, field)]
+            parts = [part for field in entry.fields for part in chunking.cut_field(batch, field, framing)]
+            return entry, list(map(Chunk, parts))
         assert isinstance(entry, Write)
         sizes, layered = entry.sizes, list[Chunk]()
         # Format 1 has no layers. For images it is worth an upgrade, but only of a buffer that is still empty.
         if self._state.format > 1 or not self._state.next_id:
             least = chunking.HEAVY_BYTES if self._state.format > 1 else chunking.LEAST_HEAVY_BYTES
-            if heavy := chunking.heavy_fields(batch, sizes, least, self._backend):
-                batch, sizes, parts = chunking.cut_heavy(batch, sizes, heavy)
+            if heavy := chunking.heavy_fields(batch, sizes, least, self._backend, framing):
+                batch, sizes, parts = chunking.cut_heavy(batch, sizes, heavy, framing)
                 entry, layered = extended(entry), list(map(Chunk, parts))
                 entry.heavy = heavy
-        entry.chunks = chunking.chunk_lengths(batch.length, sizes)
-        return entry, [*map(Chunk, chunking.split(batch, entry.chunks)), *layered]
+        entry.chunks, own = chunking.cut(batch, sizes, framing)
+        return entry, [*map(Chunk, own), *layered]
 
     def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
         for field in self._caches.keys() & set(fields):
             self._caches[field].release(rows)
 
     def keep(self, rows: np.ndarray, batch: ColumnSet) -> None:
-        inside = np.flatnonzero(~self.cache().lacks(rows))  # only what is being sampled
-        for field in batch.top_level_names():
-            self.cache(field).keep(rows[inside], batch.only({field}), inside)
+        sampled = ~self.cache().lacks(rows)
+        for field in batch.top_level_names() if self._room.left > 0 else ():
+            cache = self.cache(field)
+            if len(inside := np.flatnonzero(sampled & cache.lacks(rows))):
+                cache.keep(
+                    rows[inside], batch.only({field}).take(as_run(inside)), self._state.settings.framing
+                )
 
     def release(self, rows: Rows) -> None:
         for cache in self._caches.values():
@@ -99,22 +106,76 @@ class StoredPayloads(Payloads):
         cache = self.cache(layer)
         if (batch := cache.take_all(rows, fields)) is not None:
             return batch
-        parts, indices, wanted = [], [], np.flatnonzero(cache.lacks(rows))
-        for located, chunk in self.loaded(locate(self._state, rows[wanted], layer)):
+        parts, indices, is_read = [], [], np.zeros(len(rows), bool)
+        wanted = np.flatnonzero(cache.lacks(rows))
+        for among, records in self._single_rows(layer, rows[wanted], fields, keep):
+            parts.append(records)
+            indices.append(wanted[among])
+            is_read[indices[-1]] = True
+        wanted = wanted[~is_read[wanted]]
+        for located, chunk in self.loaded(locate(self._state, rows[wanted], layer) if len(wanted) else []):
             own = wanted[located.among]
-            if not (keep and cache.keep(*self._rows_in(chunk, located, rows[own], layer))):
-                parts.append(chunk.only(fields).take(as_run(located.inside)).copy())
+            if not (keep and self._keep_chunk(chunk, located, rows[own], layer)):
+                parts.append(copied_from(chunk, located.inside, fields))
                 indices.append(own)
-        if sum(map(len, indices)) < len(rows):
-            indices.append(np.flatnonzero(~cache.lacks(rows)))
-            parts.append(cache.pools.take(rows[indices[-1]], fields))
+                is_read[own] = True
+                self._chunks.hold(located.key, chunk)
+        if not is_read.all():
+            indices.append(np.flatnonzero(~is_read))
+            parts.append(cache.take(rows[indices[-1]], fields))
         return ColumnSet.in_order(parts, indices)
 
+    def _single_rows(
+        self, layer: str | None, rows: np.ndarray, fields: Container[str] | None, keep: bool
+    ) -> Iterator[tuple[np.ndarray, ColumnSet]]:
+        """Indices among the rows, with their records, for those that are better read without their chunks."""
+        state, framing = self._state, self._state.settings.framing
+        skips_frames = bool(
+            layer is None and state.settings.frames and framing and not framing.shares_any(fields)
+        )
+        # A read in order soon needs the rest of its chunks, and so does a cache that has room.
+        if not (keep or skips_frames) and (len(rows) <= RECENT_CHUNKS or isinstance(as_run(rows), slice)):
+            return
+        numbers, inside = chunking.places_of(state, rows, layer)
+        order = numbers.argsort(kind="stable")
+        bounds = chunking.bounds_of_runs(numbers[order])
+        firsts = bounds[:-1]
+        if not (keep or skips_frames) and len(firsts) <= RECENT_CHUNKS:
+            return
+        keys, listed_sizes = chunking.keys_and_sizes(state, numbers[order[firsts]])
+        sizes, counts = np.array(listed_sizes), bounds[1:] - firsts
+        chosen = sizes >= LEAST_BYTES
+        if not skips_frames:
+            chosen &= FEW * np.add.reduceat(needed_sizes(state, rows[order], layer), firsts) <= sizes
+            if keep and (small := sizes < self._room.left).any():
+                chosen &= ~small | ((sizes * small).cumsum() >= self._room.left)
+        if at_hand := self._chunks.at_hand().intersection(keys):
+            chosen &= [key not in at_hand for key in keys]
+        if chosen.any():
+            order = order[chosen.repeat(counts)]
+            wanted = Wanted(
+                list(itertools.compress(keys, chosen.tolist())), sizes[chosen], counts[chosen], inside[order]
+            )
+            for places, records in self._rows.read(wanted, fields):
+                yield order[places], records
+
+    def _keep_chunk(self, chunk: Loaded, located: Located, asked: np.ndarray, layer: str | None) -> bool:
+        """Put its records in the cache, and return whether they fitted."""
+        if self._room.left <= 0:
+            return False
+        cache, (rows, inside) = self.cache(layer), self._rows_in(len(chunk), located, asked, layer)
+        new = cache.lacks(rows)
+        if needed_sizes(self._state, rows[new], layer).sum() >= self._room.left:
+            return False
+        some = as_run(inside[new])
+        values = chunk.values(some) if isinstance(chunk, Packed) else chunk.take(some)
+        return cache.keep(rows[new], values, self._state.settings.framing)
+
     def _rows_in(
-        self, chunk: ColumnSet, located: Located, rows: np.ndarray, layer: str | None
-    ) -> tuple[np.ndarray, ColumnSet, np.ndarray]:
+        self, length: int, located: Located, rows: np.ndarray, layer: str | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rows that were asked for and, where the chunk holds a run of ids, the others in it."""
-        table, inside = self._state.records.table, np.arange(len(chunk))
+        table, inside = self._state.records.table, np.arange(length)
         found = table.find(inside + (table.ids[rows[0]] - located.inside[0]))
         pointers = self._state.chunks.moved if layer is None else self._state.chunks.layers[layer]
         if located.first_id is None and pointers is not None:
@@ -122,26 +183,11 @@ class StoredPayloads(Payloads):
                 GONE
             )
             found[located.inside] = rows
-        return found[found != GONE], chunk, inside[found != GONE]
+        return found[found != GONE], inside[found != GONE]
 
-    def loaded(self, wanted: list[Located]) -> Iterator[tuple[Located, ColumnSet]]:
+    def loaded(self, wanted: list[Located]) -> Iterator[tuple[Located, Loaded]]:
         """Each with its whole chunk."""
-        for start in range(0, len(wanted), _CHUNKS_PER_LOAD):
-            some = wanted[start : start + _CHUNKS_PER_LOAD]
-            for located, chunk in zip(some, self._load([each.key for each in some]), strict=True):
-                if chunk is None:
-                    raise MissingChunk(located.key)
-                if located.inside.max() >= len(chunk):
-                    raise CorruptionError(f"{self._caller.label}: chunk {located.key} lacks records")
-                yield located, chunk
+        return self._chunks.load(wanted, may_be_large=bool(self._state.settings.frames))
 
-    def _load(self, keys: list[str]) -> list[ColumnSet | None]:
-        found = {key: self._recent[key] for key in keys if key in self._recent}
-        if missing := [key for key in keys if key not in found]:
-            for key, chunk in zip(missing, self._caller.call(self._backend.load, missing), strict=True):
-                if (content := values_in(content_of(chunk))) is not None:
-                    found[key] = content
-                    if len(content) > 1:
-                        self._recent[key] = content
-            self._recent = dict(list(self._recent.items())[-_RECENT_CHUNKS:])
-        return [found.get(key) for key in keys]
+    def one_read(self) -> contextlib.AbstractContextManager[None]:
+        return self._chunks.holding()

@@ -4,18 +4,18 @@ A frame is only bytes. Whoever keeps the frames gives each a number, and a value
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from rollstore._records.dtypes import dtype_name, named_dtype
+from rollstore._records.projection import top_level
 from rollstore._records.values import Path
 
 LEAST_FRAME_BYTES = 64
 """A smaller frame would cost more to keep track of than sharing it saves."""
 LEAST_COMPRESSED_BYTES = 1 << 10
-_TEXT = ("bytes", "str")
 
 
 class Frames(Protocol):
@@ -31,8 +31,12 @@ class Form(NamedTuple):
     axis: int | None  # along which its frames are stacked; None if it is a single frame
 
     @property
+    def is_text(self) -> bool:
+        return self.dtype in ("bytes", "str")
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * (1 if self.dtype in _TEXT else named_dtype(self.dtype).itemsize)
+        return math.prod(self.shape) * (1 if self.is_text else named_dtype(self.dtype).itemsize)
 
     @property
     def frame_count(self) -> int:
@@ -49,23 +53,25 @@ class Form(NamedTuple):
         return np.ascontiguousarray(values).view(np.uint8).reshape(-1, self.frame_bytes)
 
     def cut_one(self, value: Any) -> np.ndarray:
-        if self.dtype in _TEXT:
+        if self.is_text:
             return np.frombuffer(value.encode() if self.dtype == "str" else value, np.uint8)[None]
         return self.cut(value[None])
 
     def assemble(self, numbers: np.ndarray, frames: Frames, out: np.ndarray | None = None) -> np.ndarray:
-        """A column with a value for each row of `numbers`. `out` must be contiguous."""
-        if out is None:
-            out = np.empty((len(numbers), *self.shape), named_dtype(self.dtype))
-        if not self.axis:
-            frames.fill(numbers.ravel(), out.view(np.uint8).reshape(-1, self.frame_bytes))
-            return out
-        # A layer at a time, since NumPy transposes slowly when the last axis is short.
-        layers = np.moveaxis(out, self.axis + 1, 0)
-        layer = np.empty(layers.shape[1:], out.dtype)
-        for target, own in zip(layers, numbers.T, strict=True):
-            frames.fill(own, layer.view(np.uint8).reshape(-1, self.frame_bytes))
-            target[...] = layer
+        """A column with a value for each row of `numbers`. `out` must be contiguous.
+
+        Without `out`, each frame stays in one piece, and the column is a view with the axis in its place.
+        """
+        stacks = out
+        if stacks is None or self.axis:
+            shape = list(self.shape)
+            shape.insert(0, shape.pop(self.axis or 0))
+            stacks = np.empty((len(numbers), *shape), named_dtype(self.dtype))
+        frames.fill(numbers.ravel(), stacks.view(np.uint8).reshape(-1, self.frame_bytes))
+        values = np.moveaxis(stacks, 1, self.axis + 1) if self.axis else stacks
+        if out is None or out is values:
+            return values
+        out[...] = values
         return out
 
 
@@ -79,11 +85,12 @@ class Framed:
 
     @property
     def nbytes(self) -> int:
-        return self.form.nbytes
+        """About what it takes in memory itself."""
+        return int(self.numbers.nbytes) + 256
 
     def value(self, frames: Frames) -> Any:
-        if self.form.dtype not in _TEXT:
-            return self.form.assemble(self.numbers[None], frames)[0]
+        if not self.form.is_text:
+            return np.ascontiguousarray(self.form.assemble(self.numbers[None], frames)[0])
         data = self.form._replace(dtype="|u1").assemble(self.numbers[None], frames).tobytes()
         return data.decode() if self.form.dtype == "str" else data
 
@@ -95,6 +102,15 @@ def replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
     if type(value) is dict:
         return {key: replaced(item, replace) for key, item in value.items()}
     return replace(value)
+
+
+def framed_in(value: Any) -> list[Framed]:
+    """In the order in which `replaced` meets them."""
+    if type(value) in (list, dict):
+        return [
+            each for item in (value if type(value) is list else value.values()) for each in framed_in(item)
+        ]
+    return [value] if type(value) is Framed else []
 
 
 class Framing:
@@ -112,6 +128,10 @@ class Framing:
 
     def shares(self, path: Path) -> bool:
         return self._name_for(path) is not None
+
+    def shares_any(self, fields: Container[str] | None) -> bool:
+        """Whether these top-level fields may hold shared frames. None means all."""
+        return fields is None or any(name in fields for name in top_level(tuple(self._axes)) or ())
 
     def form_of(self, path: Path, value: Any, listed: bool = False) -> Form | None:
         """None for a value that stays as it is. For one that is `listed`, the list is the first axis."""

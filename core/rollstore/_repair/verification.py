@@ -61,12 +61,19 @@ class Inspector:
         for start in range(0, len(keys), _CHUNKS_PER_LOAD):
             some = keys[start : start + _CHUNKS_PER_LOAD]
             try:
-                yield from self.caller.call(self.backend.load, some)
+                yield from map(self._unpacked, self.caller.call(self.backend.load, some))
             except CorruptionError as error:
                 if len(some) == 1:
                     yield self.reason(error)
                 else:
                     yield from (chunk for key in some for chunk in self.chunks([key]))
+
+    def _unpacked(self, chunk: Chunk | None) -> Chunk | str | None:
+        try:
+            content = content_of(chunk)
+        except CorruptionError as error:
+            return self.reason(error)
+        return None if content is None else Chunk(content)
 
     def other_chunks(self, known: Container[str]) -> Iterator[tuple[EntryId, int, Chunk]]:
         """The intact chunks under other keys, each with its entry and index, in the order of each handle."""

@@ -106,6 +106,14 @@ class Backend(ABC):
             self.append(header, chunks)
         return self.headers(known[0], limit)
 
+    def load_ranges(self, ranges: Mapping[str, tuple[Sequence[int], Sequence[int]]]) -> Mapping[str, bytes]:
+        """By key, slices of the chunk's bytes, joined. They come as starts and stops, and may pass the end.
+
+        Override it so that samples read single records. A chunk that is left out, as this default leaves
+        all, is loaded whole. The engine checks the bytes itself.
+        """
+        return {}
+
     def wait(self, position: int, timeout: float) -> None:
         """Return once there may be a header after `position`, and within `timeout` seconds.
 

@@ -6,6 +6,7 @@ from typing import Any
 from rollstore._batches.batch import Batch, columns_of
 from rollstore._format import chunk_bytes
 from rollstore._format.chunk_bytes import Content
+from rollstore._format.packed import Packed
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import columns_of_records, records_of
 from rollstore._records.sizes import NO_LIMITS
@@ -20,7 +21,7 @@ class Chunk:
 
     __slots__ = ("_content",)
 
-    def __init__(self, content: Batch | Content) -> None:
+    def __init__(self, content: Batch | Content | Packed) -> None:
         self._content = columns_of(content) if isinstance(content, Batch) else content
 
     @classmethod
@@ -40,6 +41,8 @@ class Chunk:
     def records(self) -> list[dict[str, Any]]:
         """The records in order; none for bookkeeping. They may share memory with the writer's arrays."""
         content = self._content
+        if isinstance(content, Packed) and content.start is None:
+            content = chunk_bytes.values_in(content) or b""
         return records_of(content.columns, content.length) if isinstance(content, ColumnSet) else []
 
     def to_bytes(self, key: str) -> bytes:
@@ -48,4 +51,10 @@ class Chunk:
 
 
 def content_of(chunk: Chunk | None) -> Content | None:
+    """Raises CorruptionError if its frames make no sense."""
+    return chunk_bytes.plain(stored_content_of(chunk))
+
+
+def stored_content_of(chunk: Chunk | None) -> Content | Packed | None:
+    """With its frames as they are stored."""
     return None if chunk is None else chunk._content  # noqa: SLF001 (hidden from backends)

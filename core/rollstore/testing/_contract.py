@@ -117,6 +117,20 @@ def field_chunks(scratch: Scratch) -> None:
         expect_chunks(scratch.backend(name), keyed | beside)
 
 
+def ranges(scratch: Scratch) -> None:
+    """What `load_ranges` gives is just those bytes of a stored chunk. It may leave any chunk out."""
+    backend, (key, other, absent) = scratch.backend(scratch.name()), chunk_keys(1, 1, 3)
+    noise = random.Random(scratch.seed).randbytes(1_100_000)
+    chunks = {key: Chunk(noise), other: Chunk(noise[:100])}
+    backend.append(b"header", chunks)
+    wanted = [50, 0, 55, 1_040_000, 1_099_000], [60, 7, 56, 1_050_000, 2**21]
+    for found, data in backend.load_ranges(dict.fromkeys([absent, key, other], wanted)).items():
+        whole = chunks[found].to_bytes(found) if found in chunks else b""
+        expect_equal(
+            f"the ranges of chunk {found}", data, b"".join(whole[each] for each in map(slice, *wanted))
+        )
+
+
 def own_copy(scratch: Scratch) -> None:
     """A stored chunk does not change with the writer's arrays."""
     backend, (key,) = scratch.backend(scratch.name()), chunk_keys(1, 1, 1)
@@ -340,6 +354,7 @@ GUARANTEES = [
     chunks_kept,
     exact_values,
     field_chunks,
+    ranges,
     own_copy,
     atomic_append,
     repeated_append,

@@ -44,7 +44,7 @@ def stored_bytes(buffer):
     return sum(len(chunk.to_bytes(key)) for key, chunk in zip(keys, replica.backend.load(keys), strict=True))
 
 
-@pytest.mark.parametrize(("environments", "axis"), [(1, 0), (4, -1)])
+@pytest.mark.parametrize(("environments", "axis"), [(1, 0), (4, -1), (16, 0)])
 def test_a_step_takes_little_more_than_one_frame(open_buffer, environments, axis):
     buffer, written = open_buffer(frames={"obs": axis}), steps(512, environments, axis)
     with buffer.writer(max_age=60) as writer:

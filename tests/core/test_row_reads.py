@@ -10,7 +10,7 @@ import pytest
 import rollstore
 from rollstore import Backend, Batch, CorruptionError
 from rollstore._format import row_checksums
-from rollstore.units import Slices
+from rollstore.units import NStep, Slices
 from rollstore_backends.sqlite import SQLiteBackend
 from tests.support.helpers import assert_same
 
@@ -128,7 +128,7 @@ def test_chunks_without_row_checksums_are_loaded_whole(open_sqlite, monkeypatch)
 
 
 @pytest.mark.parametrize("backend", ["sqlite", f"{__name__}:WithoutRanges"])
-@pytest.mark.parametrize("unit", [Slices(5)])
+@pytest.mark.parametrize("unit", [NStep(3, 0.9), Slices(5)])
 @pytest.mark.parametrize("size", [300, 5000, 300_000])
 def test_one_read_loads_no_chunk_twice(backend, unit, size, tmp_path, opened):
     buffer = opened(rollstore.open(tmp_path / "a.db", storage_type=backend, cache_bytes=0, seed=0))

@@ -28,6 +28,7 @@ from rollstore._records.column_set import ColumnSet
 from rollstore._records.sizes import total_bytes
 
 _MAX_BYTES = 4 << 20
+_MAX_BYTES_WITH_FRAMES = 32 << 20  # storage shares frames only within one write
 _HOPELESS = (RecordError, TooLargeError)
 
 
@@ -77,8 +78,9 @@ class Backlog:
         retried = any(self._attempts.get(group, attempt) != attempt for group, attempt in attempts.items())
         settings = self.handle.engine.settings
         too_large = count > (settings.capacity or math.inf) or size > (settings.max_bytes or math.inf)
-        alone = key is not None or too_large or count >= self._max_records or size >= _MAX_BYTES
-        overflows = self._records + count > self._max_records or self._bytes + size > _MAX_BYTES
+        most_bytes = _MAX_BYTES_WITH_FRAMES if settings.frames else _MAX_BYTES
+        alone = key is not None or too_large or count >= self._max_records or size >= most_bytes
+        overflows = self._records + count > self._max_records or self._bytes + size > most_bytes
         if alone or overflows or self._failure or retried or groups & self._closed_groups:
             yield from self.flush(timeout)
         if alone:

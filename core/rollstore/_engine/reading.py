@@ -340,7 +340,10 @@ class Reading:
         def gather(some: np.ndarray, fields: Container[str] | None) -> ColumnSet:
             return self._replica.gather(some, fields, cache)
 
-        return read.unit.assemble(selection, rows, gather, read.fields, rng)
+        if read.unit.leased_as is not None:  # records, groups and episodes take one gather
+            return read.unit.assemble(selection, rows, gather, read.fields, rng)
+        with self._replica.payloads.one_read():
+            return read.unit.assemble(selection, rows, gather, read.fields, rng)
 
     def _described(self, batch: ColumnSet, rows: np.ndarray, unit_sizes: np.ndarray | None) -> ColumnSet:
         state = self._replica.state

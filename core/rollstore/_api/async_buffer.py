@@ -168,6 +168,7 @@ class AsyncBuffer:
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        unit: UnitSpec = None,
     ) -> AsyncIterator[Batch]:
         """See `Buffer.scan`; use it with `async for`."""
         batches = Buffer(self._handle).scan(
@@ -180,6 +181,7 @@ class AsyncBuffer:
             seed=seed,
             fields=fields,
             where=where,
+            unit=unit,
         )
         while (batch := await self._call(lambda: next(batches, None))) is not None:
             yield batch
@@ -289,6 +291,14 @@ class AsyncBuffer:
     async def delete(self, ids: Any) -> int:
         """See `Buffer.delete`."""
         return await self._execute(commands.Delete(record_ids(ids)))
+
+    async def clear(self) -> int:
+        """See `Buffer.clear`."""
+        return await self._call(Buffer(self._handle).clear)
+
+    async def summary(self, field: str, *, where: Conditions = None) -> dict[str, Any]:
+        """See `Buffer.summary`."""
+        return await self._call(lambda: Buffer(self._handle).summary(field, where=where))
 
     async def set_aside(self) -> Batch:
         """See `Buffer.set_aside`."""

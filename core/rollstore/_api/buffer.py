@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rollstore._api import whole_buffer
 from rollstore._api.batch_writer import BatchWriter
 from rollstore._api.changes import mark_command, mark_name, rewind_command
 from rollstore._api.handle import Handle
@@ -13,6 +14,7 @@ from rollstore._api.protocols import PathLike, Queue, Reader, Writer
 from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription_name
 from rollstore._api.reservation import HeldRoom, Reservation, hold_room
 from rollstore._api.scan import ScanPlan
+from rollstore._api.unit_plans import planned
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import run
 from rollstore._batches.batch import Batch, batch_of
@@ -126,6 +128,7 @@ class Buffer(Writer, Reader, Queue):
         seed: int | None = None,
         fields: FieldNames = None,
         where: Conditions = None,
+        unit: UnitSpec = None,
     ) -> Iterator[Batch]:
         handle = self._handle
         plan = ScanPlan(
@@ -138,6 +141,7 @@ class Buffer(Writer, Reader, Queue):
             handle.config.seed if seed is None else seed,
             fields,
             where,
+            None if unit is None else planned(unit, handle.hooks),
         )
         return map(handle.observed, plan.batches(lambda: handle.engine))
 
@@ -221,7 +225,7 @@ class Buffer(Writer, Reader, Queue):
         changed.
 
         It is all or nothing, and never waits for room. Ids that have left are ignored, and of repeated
-        ids the last wins.
+        ids the last wins. With `batch.step_ids`, columns are [n, steps, ...], and padding is ignored.
         """
         return self._handle.update(ids, columns)
 
@@ -255,6 +259,20 @@ class Buffer(Writer, Reader, Queue):
     def delete(self, ids: Any) -> int:
         """Remove records, leased or not, and return how many there were."""
         return self._handle.engine.execute(commands.Delete(record_ids(ids)))
+
+    def clear(self) -> int:
+        """Remove all records, leased and set aside ones too, and return how many there were.
+
+        Ids go on counting, and open episodes go on.
+        """
+        return whole_buffer.clear(self._handle.engine)
+
+    def summary(self, field: str, *, where: Conditions = None) -> dict[str, Any]:
+        """The `count`, `mean`, `std`, `min` and `max` of a numeric field, over the records that have it.
+
+        It loads no other field, and after the first call only from the part of the buffer that has changed.
+        """
+        return whole_buffer.summary(self._handle.engine, field, where)
 
     def set_aside(self) -> Batch:
         """The records that failed too often, lack a required field or belong to a group that never completed.

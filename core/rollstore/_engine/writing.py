@@ -28,7 +28,7 @@ from rollstore._records.sizes import total_bytes
 
 
 def write_entry(
-    batch: ColumnSet, sizes: np.ndarray, settings: Settings, key: Any, may_wait: bool
+    batch: ColumnSet, sizes: np.ndarray, settings: Settings, key: Any, may_wait: bool, encoded: bool = True
 ) -> entries.Write:
     entry, meta = entries.Write(batch.length, sizes, may_wait, key=key), batch.meta
     broken = meta.episode_breaks is not None and meta.episode_breaks.any()
@@ -46,7 +46,7 @@ def write_entry(
         entry.groups = meta.groups.tolist()
         entry.group_sizes = None if meta.group_sizes is None else meta.group_sizes.tolist()
     if meta.episode_keys is not None:
-        entry.episodes, entry.episode_ends = meta.episode_keys.tolist(), episode_ends(batch).tolist()
+        entry.set_episodes(meta.episode_keys, episode_ends(batch), encoded)
     if settings.required_fields:
         lacking = np.any([batch.lacking(name) for name in settings.required_fields], axis=0)
         entry.set_aside = lacking if lacking.any() else None
@@ -59,7 +59,8 @@ class Writing:
 
     def write(self, batch: ColumnSet, sizes: np.ndarray, key: Any, timeout: float) -> Steps[np.ndarray]:
         session, deadline = self._session, None
-        entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0)
+        encoded = self._replica.does_io
+        entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0, encoded)
         while True:
             with session:
                 session.run_timers()
@@ -71,7 +72,7 @@ class Writing:
                 if outcome == Refusal.WITHDRAWN and deadline.left:
                     continue  # by an expiry, while this process was paused
             if outcome == Refusal.LACKS_NOTES:
-                entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0)
+                entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0, encoded)
                 continue
             if isinstance(outcome, tuple):
                 return np.arange(outcome[0], outcome[0] + outcome[1])

@@ -3,7 +3,7 @@
 The entries of a released format never change. New ones go in `entries_2`, under new tags.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -54,6 +54,17 @@ class Write(Entry, tag=0):
 
     def chunk_count(self) -> int:
         return len(self.chunks)
+
+    def set_episodes(self, keys: np.ndarray, ends: np.ndarray, encoded: bool) -> None:
+        """An entry that is not encoded keeps its arrays. Lists of thousands cost more than the write."""
+        as_arrays = not encoded and keys.dtype == np.int64
+        self.episodes = cast("list[Any]", keys) if as_arrays else keys.tolist()
+        self.episode_ends = cast("list[bool]", ends) if as_arrays else ends.tolist()
+
+    def make_encodable(self) -> None:
+        """For an entry that goes into the state, which a snapshot may encode."""
+        if isinstance(self.episodes, np.ndarray):
+            self.set_episodes(self.episodes, self.episode_ends, encoded=True)
 
     def check(self) -> None:
         count = self.count

@@ -23,6 +23,7 @@ def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
     outcome = _try(state, entry_id, entry, first_in_line=not state.parked)
     if outcome is Refusal.PARKED:
         if entry.may_wait:
+            entry.make_encodable()
             state.parked[entry_id] = entry
         else:
             outcome = _discard(state, entry_id, entry, Refusal.FULL)
@@ -144,7 +145,7 @@ def _store(state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray
     if isinstance(entry, ExtendedWrite) and entry.notes:
         records.note(rows, entry.notes)
     state.observer.admitted(entry_id, rows)
-    if entry.episodes and entry.episode_ends:
+    if entry.episodes is not None and entry.episode_ends is not None:
         breaks = entry.episode_breaks if isinstance(entry, ExtendedWrite) else None
         records.episodes.link(entry_id.handle, rows, entry.episodes, entry.episode_ends, breaks)
     keys, aside = entry.groups, entry.set_aside

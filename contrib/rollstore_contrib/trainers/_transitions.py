@@ -1,28 +1,14 @@
 """Between stored transitions and what a trainer expects for its spaces."""
 
-import secrets
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from rollstore import Batch, RecordError
+from rollstore import RecordError
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
-
-
-def new_episode_key() -> int:
-    """Random, so that it meets no key of another writer on the same handle."""
-    return secrets.randbits(63)
-
-
-def end_flag(batch: Batch, name: str) -> np.ndarray:
-    """Imported data often has only one of the two flags."""
-    flags = batch.get(name, False)
-    if isinstance(flags, list):  # the sources of a mix may differ in shape
-        flags = [np.any(flag) for flag in flags]
-    return np.asarray(flags, bool).reshape(len(batch))
 
 
 def scalars(column: Any, field: str) -> np.ndarray:

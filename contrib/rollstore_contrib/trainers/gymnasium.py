@@ -1,6 +1,5 @@
 """Wrappers that write the transitions of Gymnasium environments to a buffer."""
 
-import copy
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -9,8 +8,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
-from rollstore import Batch, BatchWriter, ConfigError, RecordError, Writer
-from rollstore_contrib.trainers._transitions import ARRAY_SPACES, new_episode_key
+from rollstore import Batch, BatchWriter, RecordError, Writer
+from rollstore_contrib.trainers._episodes import new_episode_key
+from rollstore_contrib.trainers._recording import Caster, reward_of, writable
+from rollstore_contrib.trainers._transitions import ARRAY_SPACES
 
 __all__ = ["RecordTransitions", "RecordVectorTransitions"]
 
@@ -22,7 +23,8 @@ class RecordTransitions(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, env: gymnasium.Env[Any, Any], buffer: Writer | BatchWriter, *, version: int | None = None
     ) -> None:
         super().__init__(env)
-        self.buffer, self.version = _writable(buffer), version
+        self.buffer, self.version = writable(buffer), version
+        self._cast = Caster()
         self._obs: Any = None
         self._episode: int | None = None
 
@@ -30,20 +32,20 @@ class RecordTransitions(gymnasium.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs, self._episode = copy.deepcopy(obs), new_episode_key()
+        self._obs, self._episode = self._cast(obs, self.observation_space, "obs"), new_episode_key()
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        # Copies, since an environment may clip its action in place and reuse its observation's memory.
-        step = {"obs": self._obs, "action": copy.deepcopy(action)}
+        step = {"obs": self._obs, "action": self._cast(action, self.action_space, "action")}
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self._obs, episode, ended = copy.deepcopy(obs), self._episode, terminated or truncated
+        self._obs = self._cast(obs, self.observation_space, "obs")
+        episode, ended = self._episode, terminated or truncated
         # Unless this step is stored, the next one starts an episode: nothing may be linked across a gap.
         self._episode = None if ended else new_episode_key()
         if episode is not None:  # else the step only made an `Autoreset` wrapper reset
             step |= {
-                "reward": reward if np.ndim(reward) else float(reward),  # type: ignore[arg-type]
-                "next_obs": obs,
+                "reward": reward_of(reward),
+                "next_obs": self._obs,
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),
             }
@@ -62,7 +64,8 @@ class RecordVectorTransitions(VectorWrapper):
         self, env: VectorEnv[Any, Any, Any], buffer: Writer | BatchWriter, *, version: int | None = None
     ) -> None:
         super().__init__(env)
-        self.buffer, self.version = _writable(buffer), version
+        self.buffer, self.version = writable(buffer), version
+        self._cast = Caster()
         # The attribute first: vector environments of one class share their metadata, and the newest wins.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
@@ -76,16 +79,17 @@ class RecordVectorTransitions(VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))  # the environment pops it
         obs, infos = self.env.reset(seed=seed, options=options)  # type: ignore[arg-type]
-        self._obs = _column(self.observation_space, obs)
+        self._obs = self._observations(obs)
         self._running[mask] = True
         self._start_episodes(mask)
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        steps = {"obs": self._obs, "action": _column(self.action_space, actions)}
+        space = self.action_space
+        steps = {"obs": self._obs, "action": _column(space, self._cast(actions, space, "action"))}
         obs, rewards, terminated, truncated, infos = self.env.step(actions)
         ended, stepped = np.logical_or(terminated, truncated), self._running
-        self._obs = _column(self.observation_space, obs)
+        self._obs = self._observations(obs)
         self._running = ~ended | self._resets_in_same_step
         if stepped.any():
             try:
@@ -102,6 +106,9 @@ class RecordVectorTransitions(VectorWrapper):
                 raise
         return obs, rewards, terminated, truncated, infos
 
+    def _observations(self, obs: Any) -> Any:
+        return _column(self.observation_space, self._cast(obs, self.observation_space, "obs"))
+
     def _start_episodes(self, mask: np.ndarray) -> None:
         self._episodes[mask] = [new_episode_key() for _ in np.flatnonzero(mask)]
 
@@ -113,27 +120,19 @@ class RecordVectorTransitions(VectorWrapper):
                 "an environment that resets in the same step must give infos['final_obs']: "
                 "put RecordVectorTransitions inside any wrapper that changes the infos"
             )
-        column = _column(self.observation_space, obs)
+        column = self._observations(obs)
         for index in np.flatnonzero(ended):
-            _put(column, index, infos["final_obs"][index])
+            _put(column, index, self._cast(infos["final_obs"][index], self.single_observation_space, "obs"))
         return column
 
 
-def _writable(buffer: Writer | BatchWriter) -> Writer | BatchWriter:
-    if not isinstance(buffer, Writer | BatchWriter):
-        raise ConfigError(
-            f"buffer must come from rollstore.open(...) or Buffer.writer(), got {type(buffer).__name__}"
-        )
-    return buffer
-
-
 def _column(space: gymnasium.Space[Any], values: Any) -> Any:
-    """A copy of batched values, as a column of a Batch."""
+    """Batched values as a column of a Batch."""
     if isinstance(space, spaces.Dict):
         return {key: _column(part, values[key]) for key, part in space.items()}
     if isinstance(space, ARRAY_SPACES):
-        return np.array(values)
-    return copy.deepcopy(list(iterate(space, values)))
+        return np.asarray(values)
+    return list(iterate(space, values))
 
 
 def _put(column: Any, index: Any, value: Any) -> None:

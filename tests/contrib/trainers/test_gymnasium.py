@@ -6,6 +6,7 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rollstore
@@ -125,3 +126,96 @@ def test_steps_carry_the_version_and_are_not_linked_across_a_refused_write(open_
 def test_a_url_in_place_of_a_buffer_is_refused_at_once():
     with pytest.raises(rollstore.ConfigError, match=r"rollstore\.open"):
         RecordTransitions(Counting(), "queue://")
+
+
+class Loose(gymnasium.Env):
+    """Gives `value` as every observation, whatever its space declares."""
+
+    def __init__(self, space, value):
+        self.observation_space = self.action_space = space
+        self.value = value
+
+    def reset(self, *, seed=None, options=None):
+        return self.value, {}
+
+    def step(self, action):
+        return self.value, 1, True, False, {}
+
+
+def typed(value):
+    if isinstance(value, dict):
+        return {key: typed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [typed(item) for item in value]
+    return (value.dtype.name, value.tolist()) if isinstance(value, np.ndarray | np.generic) else value
+
+
+PAIR = spaces.Box(0, 5, (2,))
+CASTS = [
+    (spaces.Box(0, 5, (1,)), [1], ("float32", [1])),
+    (spaces.Box(0, 5, (1,)), 1.5, ("float32", [1.5])),
+    (PAIR, (1, 2), ("float32", [1, 2])),
+    (PAIR, np.array([0.5, np.inf]), ("float32", [0.5, np.inf])),
+    (spaces.Box(0, 5, (2, 2), np.uint8), [[1, 2], [3, 4.0]], ("uint8", [[1, 2], [3, 4]])),
+    (spaces.Discrete(3), True, ("int64", 1)),
+    (spaces.MultiBinary(2), [True, False], ("int8", [1, 0])),
+    (spaces.MultiDiscrete([3, 3]), [1, 2], ("int64", [1, 2])),
+    (spaces.Dict(a=spaces.Dict(b=PAIR)), {"a": {"b": [1, 2]}}, {"a": {"b": ("float32", [1, 2])}}),
+    (spaces.Tuple([PAIR, PAIR]), ([1, 2], [3, 4]), [("float32", [1, 2]), ("float32", [3, 4])]),
+]
+SINGLE_CASTS = [
+    (PAIR, np.array([[1, 2]]), ("float32", [1, 2])),
+    (spaces.Discrete(3), np.array([2.0]), ("int64", 2)),
+    (spaces.Dict(a=PAIR), {"a": [1, 2], "note": "x"}, {"a": ("float32", [1, 2]), "note": "x"}),
+    (spaces.Sequence(PAIR), [[1, 2]], [("float32", [1, 2])]),
+    (spaces.Sequence(PAIR, stack=True), [[1, 2]], ("float32", [[1, 2]])),
+    (spaces.OneOf([spaces.Discrete(2), PAIR]), (1, [1, 2]), [("int64", 1), ("float32", [1, 2])]),
+    (spaces.Text(5), "left", "left"),
+]
+
+
+def recorded_values(env, action):
+    env.reset()
+    env.step(action)
+    (record,) = env.buffer.take(1).records()
+    return [typed(record[field]) for field in ("obs", "action", "next_obs")]
+
+
+@pytest.mark.parametrize(("space", "value", "expected"), CASTS + SINGLE_CASTS)
+def test_values_are_cast_to_their_spaces(space, value, expected, caplog):
+    assert recorded_values(RecordTransitions(Loose(space, value), rollstore.open()), value) == [expected] * 3
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("space", "value", "expected"), CASTS[:1] + CASTS[2:])
+def test_actions_and_final_observations_of_a_vector_are_cast_too(space, value, expected):
+    def batched(space, value):
+        if isinstance(space, spaces.Dict):
+            return {key: batched(part, value[key]) for key, part in space.items()}
+        return tuple(map(batched, space, value)) if isinstance(space, spaces.Tuple) else [value]
+
+    inner = SyncVectorEnv([lambda: Loose(space, value)], autoreset_mode=AutoresetMode.SAME_STEP)
+    inner.envs[0].value = space.sample()  # Gymnasium itself refuses some of the values at a reset
+    inner.envs[0].step = lambda action: (value, 1, True, False, {})
+    env = RecordVectorTransitions(inner, rollstore.open())
+    assert recorded_values(env, batched(space, value))[1:] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (spaces.Box(0, 255, (2,), np.uint8), np.array([0.5, 1])),
+        (spaces.Box(0, 255, (2,), np.uint8), np.array([-1, 300])),
+        (PAIR, np.array([1e300, 0])),
+        (PAIR, np.zeros(3)),
+        (PAIR, ["1", "2"]),
+        (spaces.Box(0, 1, (2, 3)), np.zeros((3, 2))),
+        (spaces.Discrete(2), None),
+        (spaces.Dict(a=PAIR), np.zeros(2)),
+        (spaces.Tuple([PAIR]), [1, 2]),
+    ],
+)
+def test_a_value_that_a_cast_would_change_is_kept_with_one_warning(space, value, caplog):
+    env = RecordTransitions(Loose(space, value), rollstore.open())
+    assert recorded_values(env, value) == [typed(value)] * 3
+    assert caplog.text.count("obs does not fit") == 1

@@ -25,11 +25,11 @@ def records_per_block(reader: Reader) -> int:
     return int(min(max(_BLOCK_BYTES * stats["size"] // max(stats["bytes"], 1), 1), _BLOCK_RECORDS))
 
 
-def dataset_of(reader: Reader, parts: Sequence[Part]) -> Any:
+def dataset_of(reader: Reader, parts: Sequence[Part], **task_options: Any) -> Any:
     """Lazy if the reader is a buffer that other processes can open."""
     if isinstance(reader, Buffer) and reader.sharing in ("host", "network"):
         source = _RollstoreDatasource(pickle.dumps(reader), parts, reader.stats()["bytes"])
-        return ray.data.read_datasource(source, override_num_blocks=len(parts))
+        return ray.data.read_datasource(source, override_num_blocks=len(parts), **task_options)
     blocks = [block for part in parts for block in map(BlockAccessor.batch_to_block, part(reader))]
     return ray.data.from_blocks(blocks) if blocks else ray.data.from_items([])
 

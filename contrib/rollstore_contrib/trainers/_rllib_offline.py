@@ -11,6 +11,7 @@ from rollstore import ConfigError
 from rollstore_contrib.trainers._buffers import existing, is_reader, reader_of
 from rollstore_contrib.trainers._datasource import dataset_of
 from rollstore_contrib.trainers._rllib_layout import Layout
+from rollstore_contrib.trainers._rllib_nested import NestedBCModule
 
 
 class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
@@ -35,6 +36,12 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
         self.config, self.materialize_data = config, config.materialize_data
         self.data = self._read(config.observation_space, config.action_space)
 
+    @property
+    def default_map_batches_kwargs(self) -> dict[str, Any]:
+        # By default RLlib's two mapping actors reserve a CPU each, and on a small cluster then wait for ever
+        # for a read task that gets none. They are few, and so are the read tasks, so neither reserves any.
+        return {**super().default_map_batches_kwargs, "num_cpus": 0}
+
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         if not self.data_is_mapped:
             # Only now are the spaces known for sure, if they come from the evaluation environment.
@@ -44,11 +51,13 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
 
     def _read(self, observation_space: Any, action_space: Any) -> Any:
         config = self.config
+        module_class = getattr(config.rl_module_spec, "module_class", None)
         layout = Layout(
             observation_space,
             action_space,
             scale_actions=config.normalize_actions and not config.actions_in_input_normalized,
             pairs_suffice=isinstance(config, BCConfig) and not config.input_read_episodes,
+            tuples_as_dicts=module_class is not None and issubclass(module_class, NestedBCModule),
         )
         part = layout.episodes if config.input_read_episodes else functools.partial(layout.rows, config.seed)
         settings = dict(config.input_read_method_kwargs)
@@ -63,5 +72,5 @@ class RollstoreOfflineData(OfflineData):  # type: ignore[misc]
                 if (first := next(iter(reader.scan(1)), None)) is None:
                     raise ConfigError(f"{reader!r} is empty, so there is nothing to train on")
                 layout.columns(first)
-                datasets.append(dataset_of(reader, [part]))
+                datasets.append(dataset_of(reader, [part], num_cpus=0))
         return datasets[0].union(*datasets[1:]) if datasets[1:] else datasets[0]

@@ -1,18 +1,22 @@
 """RLlib's DQN on a buffer."""
 
 import abc
+import contextlib
+import logging
 from typing import Any
 
 import numpy as np
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_STORED
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, PrioritizedEpisodeReplayBuffer
 
-from rollstore import ConfigError
+from rollstore import Batch, ConfigError, WaitTimeoutError
 from rollstore.strategies import Prioritized, Uniform
-from rollstore.units import NStep
-from rollstore_contrib.trainers import _buffers, _checkpoints
-from rollstore_contrib.trainers._transitions import by_record, end_flag, fitted_like, scalars
+from rollstore.units import NStep, Slices
+from rollstore_contrib.trainers import _buffers, _checkpoints, _rllib_episodes
+
+_logger = logging.getLogger("rollstore")
+_DRAWS_FOR_A_LONG_SEQUENCE = 100
+_SHARE_OF_THE_LARGEST_ERROR = 0.9  # in a sequence's priority, as in R2D2. The mean error has the rest
 
 
 class _SearchableName(abc.ABCMeta):
@@ -26,7 +30,7 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
 
     `buffer` takes the new steps, and is anything that `rollstore.open` takes. Samples come from it or from
     `reader`: any `Reader`, or a function that makes one from the buffer. `alpha=0` samples uniformly.
-    `timeout` bounds the wait for a sample.
+    `timeout` bounds the wait for a sample. It serves one agent or several, with or without recurrent models.
     """
 
     __module__ = "rollstore_contrib.trainers.rllib"  # checkpoints hold this name
@@ -47,22 +51,28 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
             self, capacity, metrics_num_episodes_for_smoothing=metrics_num_episodes_for_smoothing
         )
         self._strategy, self._timeout = Prioritized(alpha, beta), timeout
-        self._sampled_ids = np.empty(0, np.int64)
-        self._example: dict[str, Any] = {}
+        # By module, which is None for a single agent. RLlib names no spaces, so a step stands for them.
+        self._examples: dict[str | None, dict[str, Any]] = {}
+        self._sampled: dict[str | None, tuple[np.ndarray, list[int]]] = {}  # ids and lengths
+        self._burn_in, self._has_warned = 0, False
         self.buffer, self._reader = _buffers.open_replay(buffer, capacity, reader)
 
     def add(self, episodes: Any) -> None:
         """Store the steps of episodes or their chunks. Chunks with one id continue one episode."""
         steps, keys = [], []
-        for episode in episodes if isinstance(episodes, list | tuple) else [episodes]:
-            if not isinstance(episode, SingleAgentEpisode):
-                raise ConfigError(f"{type(self).__name__} stores single agents, not {type(episode).__name__}")
-            steps += [_step(episode, t) for t in range(len(episode))]
-            keys += [episode.id_] * len(episode)
+        for key, episode in _rllib_episodes.by_agent(episodes):
+            own, module = _rllib_episodes.steps_of(episode), episode.module_id
+            steps += own
+            keys += [key] * len(own)
+            if module is not None and module not in self._examples:
+                self._index_modules()
+            self._examples[module] = own[-1] if own else self._examples.get(module, {})
         self.buffer.write(steps, episode=keys)
         self._num_timesteps_added += len(steps)
-        if steps and self._reader is not self.buffer:
-            self._example = steps[-1]  # RLlib names no spaces, and other sources must be cast to them
+
+    def _index_modules(self) -> None:
+        if "module" not in (indexed := self.buffer.stats()["settings"]["indexed"]):
+            self.buffer.reconfigure(indexed=[*indexed, "module"])
 
     def sample(
         self,
@@ -74,53 +84,79 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
         beta: float | None = None,
         gamma: float = 0.99,
         to_numpy: bool = False,
+        min_batch_length_T: int = 0,
+        modules_to_sample: list[str] | None = None,
         **_: Any,
     ) -> list[Any]:
-        """Episodes of one n-step transition each. A range for `n_step` is drawn from once for the batch."""
-        if batch_length_T:
-            raise ConfigError(f"{type(self).__name__} gives transitions, not a recurrent model's sequences")
+        """`num_items` steps for each module, as episodes of one transition or of `batch_length_T` steps.
+
+        A range for `n_step` is drawn from once for the batch.
+        """
         n = int(np.random.randint(*n_step)) if isinstance(n_step, tuple | list) else n_step or 1
+        if batch_length_T and n > 1:
+            raise ConfigError(f"a recurrent model learns from sequences, so n_step must be 1, got {n_step}")
+        unit = Slices(batch_length_T, pad="always") if batch_length_T else NStep(n, gamma) if n > 1 else None
         alpha, beta = self._strategy.alpha, self._strategy.beta if beta is None else beta
-        batch = _buffers.sample(
-            self._reader,
-            num_items or batch_size_B or self.batch_size_B,
-            strategy=Prioritized(alpha, beta) if alpha else Uniform(),
-            unit=NStep(n, gamma) if n > 1 else None,
-            timeout=self._timeout,
-        )
-        self._sampled_ids = batch.ids
-        self.sampled_timesteps += len(batch)
-        obs, actions, next_obs = (
-            by_record(fitted_like(batch[name], self._example.get(name), name))
-            for name in ("obs", "action", "next_obs")
-        )
-        rewards, weights = scalars(batch["reward"], "reward"), batch.weights
-        terminated, truncated = end_flag(batch, "terminated"), end_flag(batch, "truncated")
-        steps_taken = np.full(len(batch), n)
+        read = {"strategy": Prioritized(alpha, beta) if alpha else Uniform(), "unit": unit}
+        count = num_items or batch_size_B or self.batch_size_B
+        self._sampled, self._burn_in = {}, min_batch_length_T if batch_length_T else 0
+        modules: list[Any] = list(modules_to_sample or self._examples or [None])
+        episodes: list[Any] = []
         if (
-            n > 1 and 0 < gamma < 1
-        ):  # a time limit shortens the window, and RLlib discounts by gamma ** n_step
-            steps_taken[truncated & ~terminated] = np.rint(
-                np.log(batch["discount"][truncated & ~terminated]) / np.log(gamma)
-            )
-        episodes = [
-            SingleAgentEpisode(
-                observations=[obs[i], next_obs[i]],
-                actions=[actions[i]],
-                rewards=[rewards[i]],
-                terminated=bool(terminated[i]),
-                truncated=bool(truncated[i]),
-                extra_model_outputs={"weights": [weights[i]], "n_step": [steps_taken[i]]},
-                len_lookback_buffer=0,
-            )
-            for i in range(len(batch))
-        ]
+            len(modules) > 1
+        ):  # one whose agents have not acted yet, or not for long, must not hold up the rest
+            for module in modules:
+                with contextlib.suppress(WaitTimeoutError):
+                    episodes += self._episodes(module, count, read | {"timeout": 0})
+        episodes = episodes or self._episodes(modules[0], count, read | {"timeout": self._timeout})
+        self.sampled_timesteps += sum(map(len, episodes))
         return [episode.to_numpy() for episode in episodes] if to_numpy else episodes
 
+    def _episodes(self, module: str | None, count: int, read: dict[str, Any]) -> list[Any]:
+        read = read if module is None else read | {"where": {"module": module}}
+        example = self._examples.get(module, {}) if self._reader is not self.buffer else {}
+        if isinstance(read["unit"], Slices):
+            batches = self._sequences(count, read)
+            episodes = [episode for b in batches for episode in _rllib_episodes.sequences(b, example, module)]
+        else:
+            batches = [_buffers.sample(self._reader, count, **read)]
+            episodes = _rllib_episodes.transitions(batches[0], read["unit"], example, module)
+        self._sampled[module] = np.concatenate([batch.ids for batch in batches]), list(map(len, episodes))
+        return episodes
+
+    def _sequences(self, count: int, read: dict[str, Any]) -> list[Batch]:
+        """At least `count` steps. Some lie past the burn-in, without which RLlib's loss is NaN."""
+        batches: list[Batch] = []
+        steps = longest = 0
+        while steps < count or longest <= self._burn_in:
+            if steps >= count and len(batches) >= _DRAWS_FOR_A_LONG_SEQUENCE:
+                raise ConfigError(f"hardly any episode is longer than burn_in_len={self._burn_in}: lower it")
+            missing = max(count - steps, 1)
+            batches.append(_buffers.sample(self._reader, -(-missing // read["unit"].length), **read))
+            lengths = _rllib_episodes.lengths_of(batches[-1])
+            steps, longest = steps + lengths.sum(), max(longest, lengths.max())
+        return batches
+
     def update_priorities(self, priorities: Any, module_id: Any = None) -> None:
-        """Set the priorities of the last sample from its TD errors."""
-        if self._strategy.alpha:
-            self._reader.update_priorities(self._sampled_ids, np.abs(priorities))
+        """Set the priorities of the module's last sample from its TD errors."""
+        sampled = self._sampled.get(module_id) or self._sampled.get(None)
+        if not self._strategy.alpha or sampled is None:
+            return
+        (ids, lengths), errors = sampled, np.abs(priorities)
+        if errors.ndim == 1 and len(errors) == sum(lengths) > len(ids):  # a module without state
+            errors = np.split(errors, np.cumsum(lengths)[:-1])
+        if len(errors) != len(ids) and max(lengths) > 1:
+            if not self._has_warned:
+                _logger.warning("several learners have cut a batch's sequences, so it sets no priorities")
+            self._has_warned = True
+            return
+        if np.ndim(errors[0]):
+            errors = [self._priority(row[:length]) for row, length in zip(errors, lengths, strict=True)]
+        self._reader.update_priorities(ids, errors)
+
+    def _priority(self, errors: np.ndarray) -> float:
+        errors = errors[self._burn_in :] if len(errors) > self._burn_in else errors
+        return float(errors.mean() + _SHARE_OF_THE_LARGEST_ERROR * (errors.max() - errors.mean()))
 
     def get_num_timesteps(self, module_id: Any = None) -> int:
         return len(self.buffer)
@@ -140,20 +176,10 @@ class RollstoreEpisodeReplayBuffer(PrioritizedEpisodeReplayBuffer, metaclass=_Se
             "buffer": _checkpoints.checkpoint_of(self.buffer, self._reader),
             "added": self._num_timesteps_added,
             "sampled": self.sampled_timesteps,
+            "examples": self._examples,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.buffer, self._reader = _checkpoints.from_checkpoint(state["buffer"])
         self._num_timesteps_added, self.sampled_timesteps = state["added"], state["sampled"]
-
-
-def _step(episode: Any, t: int) -> dict[str, Any]:
-    last = t == len(episode) - 1
-    return {
-        "obs": episode.get_observations(t),
-        "action": episode.get_actions(t),
-        "reward": float(episode.get_rewards(t)),
-        "next_obs": episode.get_observations(t + 1),
-        "terminated": last and bool(episode.is_terminated),
-        "truncated": last and bool(episode.is_truncated),
-    }
+        self._examples = dict(state.get("examples", {}))

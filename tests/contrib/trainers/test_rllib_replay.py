@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import yaml
 
-import rollstore
-
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("ray")]
 
 
@@ -66,11 +64,6 @@ def test_td_errors_set_shares_and_weights(replay_class, chunk, alpha, share, wei
     weights = [e.get_extra_model_outputs("weights", 0) for e in replay.sample(2000) if e.actions[0]]
     assert len(weights) / 2000 == pytest.approx(share, abs=0.04)
     assert weights == pytest.approx([weight] * len(weights), rel=1e-4)
-
-
-def test_sequences_are_refused(replay_class):
-    with pytest.raises(rollstore.ConfigError, match="recurrent"):
-        replay_class().sample(4, batch_length_T=20)
 
 
 def test_the_state_holds_records_and_priorities(replay_class, chunk, storage):

@@ -22,6 +22,14 @@ def test_dqn_learns_cartpole():
     assert float(re.search(r"over 20 episodes: (\S+)", output)[1]) >= 100
 
 
+@pytest.mark.torch
+def test_dqn_learns_to_catch_from_pixels():
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output([sys.executable, EXAMPLES / "dqn_pixels.py"], text=True, env=environment)
+    staying, learned = map(int, re.findall(r"(\d+)%", output))
+    assert staying <= 20 and learned >= 80
+
+
 def kill_a_reward_worker_and_the_trainer(program, folder):
     pids = {}
     while "train" not in pids:

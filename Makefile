@@ -75,7 +75,7 @@ $(VENV)/.test: $(VENV)/.created $(KERNELS)
 	@touch $@
 
 $(VENV)/.torch: $(VENV)/.test
-	$(BIN)/python $(INSTALL) --editable ".[rllib,sb3]" --group trainers
+	$(BIN)/python $(INSTALL) --editable ".[rllib,sb3,torchrl]" --group trainers
 	@touch $@
 
 $(VENV)/.lint $(VENV)/.docs: $(VENV)/.test
@@ -110,4 +110,5 @@ $(FRAMEWORKS_VENV)/.frameworks: $(FRAMEWORKS_VENV)/.created $(FRAMEWORKS_PINS)
 $(BENCH_VENV)/.bench: $(BENCH_VENV)/.created $(KERNELS)
 	$(BENCH_VENV)/bin/python $(INSTALL) --editable ".[ray,redis,data]" --group bench
 	$(BENCH_VENV)/bin/python $(INSTALL) --no-deps trinity-rft
+	$(BENCH_VENV)/bin/python tests/support/build_torchrl.py
 	@touch $@

@@ -21,6 +21,7 @@ NEED_TORCH = (
     "rollstore_contrib.trainers.torch",
     "rollstore_contrib.trainers.rllib",
     "rollstore_contrib.trainers.sb3",
+    "rollstore_contrib.trainers.torchrl",
 )
 FRAMEWORKS = "rollstore_contrib.frameworks."  # tests/contrib/frameworks checks these
 

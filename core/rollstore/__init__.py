@@ -7,7 +7,7 @@ from rollstore._api.batch_writer import AsyncBatchWriter, BatchWriter
 from rollstore._api.buffer import Buffer
 from rollstore._api.lease import AsyncLease, Lease
 from rollstore._api.mix import mix
-from rollstore._api.opening import open, open_async, restore, shutdown
+from rollstore._api.opening import open, open_async, restore, serve, shutdown
 from rollstore._api.protocols import Queue, Reader, Writer
 from rollstore._base.errors import (
     BackendError,
@@ -60,6 +60,7 @@ __all__ = [
     "open",
     "open_async",
     "restore",
+    "serve",
     "shutdown",
     "strategies",
     "units",

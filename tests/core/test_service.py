@@ -35,6 +35,9 @@ class InProcess:
     def __init__(self, server, loop, losing):
         self._server, self._loop, self._losing = server, loop, losing
 
+    def close(self):
+        pass
+
     def send(self, request):
         answer = self._server.answer(pickle.loads(pickle.dumps(request)))
         lost = not isinstance(request.call, Join) and next(self._losing)

@@ -38,6 +38,7 @@ from rollstore._records.fields import cast_fields
 from rollstore._records.sizes import measure
 from rollstore._selection.pickers import ByMass
 from rollstore._selection.read import Read
+from rollstore._sockets import connecting
 
 _NO_IDS = np.empty(0, np.int64)
 
@@ -69,7 +70,8 @@ class Handle:
     def __init__(
         self, config: StorageConfig, snapshot: str | None = None, engine: Engine | None = None
     ) -> None:
-        self.config = config = with_namespace(config) if config.wrap_in_ray else config
+        in_ray = config.wrap_in_ray and not connecting.is_served(config)  # which refuses it
+        self.config = config = with_namespace(config) if in_ray else config
         self.limits = limits_of(config)
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
         self._continuity, self._samples_by_mass = Continuity(), False
@@ -84,10 +86,13 @@ class Handle:
 
     def _open_engine(self, snapshot: str | None = None) -> Engine:
         engine: Engine
-        if self.config.wrap_in_ray:
+        plugins = self.hooks.manager if self.hooks else None
+        if connecting.is_served(self.config):
+            engine = connecting.open_engine(self.config, snapshot, plugins)
+        elif self.config.wrap_in_ray:
             engine = open_remote_engine(self.config, snapshot)
         else:
-            factory = find_backend(self.config.storage_type or "", self.hooks.manager if self.hooks else None)
+            factory = find_backend(self.config.storage_type or "", plugins)
             engine = open_engine(self.config, factory, snapshot)
         if self.hooks and self.hooks.watches_evictions:
             engine.execute(commands.ListEvictions())
@@ -104,7 +109,7 @@ class Handle:
         if self._shared_path is None:
             raise ConfigError(
                 f"a {self.config.storage_type!r} buffer lives in the handle that opened it, so it cannot be "
-                f"{how}: use shared storage such as sqlite:///buffer.db, or wrap_in_ray=True"
+                f"{how}: use shared storage such as sqlite:///buffer.db, rollstore.serve, or wrap_in_ray=True"
             )
         return self.config
 

@@ -1,4 +1,4 @@
-"""The ways to get a handle, and to stop the actors behind one."""
+"""The ways to get a handle, and to start and stop the servers behind one."""
 
 from typing import Any
 
@@ -6,10 +6,13 @@ from rollstore._api.async_buffer import AsyncBuffer, Pending
 from rollstore._api.buffer import Buffer, config_of
 from rollstore._api.handle import Handle
 from rollstore._api.protocols import PathLike
+from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.waiting import call
 from rollstore._config.config import Target, make_config
 from rollstore._ray.joining import stop_remote_buffer
+from rollstore._sockets.child import ServerProcess
+from rollstore._sockets.host import MOST_MESSAGE_BYTES
 from rollstore._storage.snapshot_files import full_path
 
 
@@ -41,6 +44,21 @@ def restore(path: PathLike, target: Target | None = None, **settings: Any) -> Bu
     Stored settings come from the snapshot, unless they are given here.
     """
     return Buffer(Handle(make_config(target, settings), full_path(path)))
+
+
+def serve(
+    target: Target | None = None,
+    *,
+    listen: str | None = None,
+    max_message: int = MOST_MESSAGE_BYTES,
+    **settings: Any,
+) -> ServerProcess:
+    """Serve the buffers in a storage from a child process. Clients open the result's `url`.
+
+    `target` and the settings are those of `open`. By default it listens at a new socket that only this user
+    can reach. Use it with `with`, or call `close`.
+    """
+    return ServerProcess(make_config(target, settings), listen, whole_number("max_message", max_message))
 
 
 def shutdown(target: Target | Buffer | AsyncBuffer | None = None, **settings: Any) -> bool:

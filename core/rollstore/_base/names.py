@@ -22,6 +22,7 @@ _EXTRA_OF_MODULE = {
     "PIL": "data",
     "av": "video",
     "google_crc32c": "rlds",
+    "cryptography": "tls",
     "hypothesis": "testing",
     "pytest": "testing",
     "gymnasium": "demo",

@@ -6,7 +6,7 @@ import typer
 from typer.main import get_command_name
 
 from rollstore._base.errors import ConfigError, RollstoreError
-from rollstore._cli import backends, check, looking, repair
+from rollstore._cli import backends, check, looking, repair, serve
 from rollstore._extensions.registry import installed_plugins
 
 
@@ -24,6 +24,7 @@ def build_app() -> typer.Typer:
         looking.head,
         repair.verify,
         repair.compact,
+        serve.serve,
     ):
         app.command()(command)
     manager, failures = installed_plugins()

@@ -83,7 +83,7 @@ def check_on_their_own(settings: dict[str, Any]) -> None:
     )
 
 
-def join_buffer(engine: LocalEngine, config: StorageConfig, snapshot: str | None) -> None:
+def join_buffer(engine: LocalEngine, config: StorageConfig, snapshot: snapshots.Place | None) -> None:
     """Restore or create the buffer, or else check the config against its stored settings."""
     session, replica, given = engine.session, engine.replica, stored_settings(config)
     if snapshot is not None:

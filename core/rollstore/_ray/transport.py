@@ -24,6 +24,9 @@ class RayTransport:
     def stop_server(self) -> None:
         self._stop_server()
 
+    def close(self) -> None:
+        """Ray keeps its own connections."""
+
 
 def _on_an_event_loop() -> bool:
     try:

@@ -23,10 +23,12 @@ from rollstore._service.messages import (
     Forget,
     Join,
     Leave,
+    Located,
     Ping,
     ReadCall,
     Reply,
     Request,
+    SlotWrite,
     Welcome,
     WriteCall,
 )
@@ -36,12 +38,12 @@ RESTART_SECONDS = 120.0
 _IDLE_PING_SECONDS = 60.0
 
 
-def tell(transport: Transport, call: Any) -> Any:
+def tell(transport: Transport, call: Any, handle: int = 0) -> Any:
     """Call a server without being its client."""
     deadline = Deadline(RESTART_SECONDS)
     while True:
         try:
-            exchange = transport.send(Request(0, 0, 0, 0, call))
+            exchange = transport.send(Request(handle, 0, 0, 0, call))
             exchange.block()
             return _value_of(exchange.reply())
         except Unreachable as error:
@@ -63,9 +65,12 @@ def _wait_for_restart(transport: Transport, deadline: Deadline, error: Unreachab
 
 
 class Connection:
-    """After any doubt the client joins again and says what it holds, so nothing is left stranded."""
+    """A request whose reply was lost is sent again, and the server runs it only once. If the server has
+    restarted, and after any other doubt, the client joins again and says what it holds. So nothing is left
+    stranded.
+    """
 
-    def __init__(self, transport: Transport, join: Join) -> None:
+    def __init__(self, transport: Transport, join: Join, handle: int | None = None) -> None:
         self.name = join.config.name
         self.settings, self._revision = Settings(), 0
         self.writers: int | None = 0
@@ -73,7 +78,8 @@ class Connection:
         self.writes: set[int] = set()
         self._closed = False
         self.transport, self._first_join = transport, join
-        self._handle = secrets.randbits(63)
+        self.handle = secrets.randbits(63) if handle is None else handle
+        self._received: list[int] = []
         self._serials = itertools.count()
         self._epoch, self._joined_in = 0, -1
         self._lock, self._joining = threading.Lock(), threading.Lock()
@@ -87,7 +93,7 @@ class Connection:
             weakref.ref(self),
             self.stop,
             self._next_look(),
-            (transport, Forget(self._handle)),
+            (transport, Forget(self.handle)),
         )
         threading.Thread(target=_beat, args=arguments, name="rollstore-heartbeat", daemon=True).start()
 
@@ -97,29 +103,35 @@ class Connection:
     def call(self, call: Any, repeats: list[int] | None = None) -> Steps[Any]:
         """Each epoch in which the call may have run without a reply is added to `repeats`."""
 
+        request: Request | None = None
+
         def attempt() -> Steps[Reply]:
+            nonlocal request
             if self._closed and not isinstance(
                 call, Leave
             ):  # joining again would take back what leaving let go
                 raise RollstoreError(f"{self.name!r} is closed")
-            request = self._request(self._joined(), call)
+            if (epoch := self._joined()) != (request and request.epoch):
+                request = self._request(epoch, call)
+            assert request is not None
             try:
                 exchange = self.transport.send(request)
                 yield exchange
-                reply = self._received(request, exchange)
+                reply = self._reply_of(request, exchange)
             except Unreachable:
                 if repeats is not None:
                     repeats.append(request.epoch)
                 raise
             except BaseException as error:
-                if not isinstance(error, Exception) and isinstance(call, ReadCall | WriteCall):
+                if not isinstance(error, Exception) and isinstance(call, ReadCall | WriteCall | SlotWrite):
                     self._cancel(request)
                 raise
-            if isinstance(reply.value, Found) and reply.value.lease is not None:
+            found = reply.value.found if isinstance(reply.value, Located) else reply.value
+            if isinstance(found, Found) and found.lease is not None:
                 with self._lock:
                     if request.epoch != self._epoch:  # the next join lets this lease go
                         return Reply(unknown_client=True)
-                    self.leases.add(reply.value.lease)
+                    self.leases.add(found.lease)
             return reply
 
         return self._repeated(attempt)
@@ -130,21 +142,29 @@ class Connection:
             try:
                 reply = yield from attempt()
             except Unreachable as error:
-                deadline = deadline or Deadline(RESTART_SECONDS)
-                yield _wait_for_restart(self.transport, deadline, error)
+                if deadline is None:  # often only a connection has broken, so try again at once
+                    deadline = Deadline(RESTART_SECONDS)
+                    continue
+                try:
+                    yield _wait_for_restart(self.transport, deadline, error)
+                except BaseException:
+                    self._doubt(self._epoch)
+                    raise
             else:
                 if not reply.unknown_client:
                     return _value_of(reply)
 
     def _request(self, epoch: int, call: Any) -> Request:
-        return Request(self._handle, epoch, next(self._serials), self._revision, call)
+        received, self._received = self._received, []
+        return Request(self.handle, epoch, next(self._serials), self._revision, call, tuple(received))
 
-    def _received(self, request: Request, exchange: Exchange) -> Reply:
+    def _reply_of(self, request: Request, exchange: Exchange) -> Reply:
         try:
             reply = exchange.reply()
-        except (Unreachable, BackendError):
+        except BackendError:
             self._doubt(request.epoch)
             raise
+        self._received.append(request.serial)
         # After a failure of the storage too, the log may hold what the client never got.
         if reply.unknown_client or isinstance(reply.error, BackendError):
             self._doubt(request.epoch)
@@ -164,7 +184,7 @@ class Connection:
         request = self._request(epoch, call)
         exchange = self.transport.send(request)
         exchange.block()
-        return self._received(request, exchange)
+        return self._reply_of(request, exchange)
 
     def _first_contact(self) -> Steps[Reply]:
         yield from ()
@@ -178,19 +198,24 @@ class Connection:
                 first = self._first_join.config
                 config = StorageConfig(name=self.name, create=False, seed=first.seed, limits=first.limits)
                 with self._lock:
-                    epoch, join = self._epoch, Join(config, None, None, self.writers, frozenset(self.leases))
+                    epoch, join = (
+                        self._epoch,
+                        Join(config, None, None, self.writers, frozenset(self.leases), self.welcome.identity),
+                    )
                 try:
-                    _value_of(self._exchange(epoch, join))
+                    welcome = _value_of(self._exchange(epoch, join))
                 except BaseException:
                     self._doubt(epoch)
                     raise
+                self.welcome = welcome or self.welcome
                 self._joined_in = epoch
             return self._joined_in
 
     def _cancel(self, request: Request) -> None:
-        # If it fails, the heartbeat joins again, which has the same effect.
-        with contextlib.suppress(Unreachable, RollstoreError):
+        try:
             self._exchange(request.epoch, Cancel(request.serial))
+        except (Unreachable, RollstoreError):
+            self._doubt(request.epoch)  # the heartbeat joins again, which has the same effect
 
     def close(self) -> None:
         with self._lock:
@@ -202,10 +227,15 @@ class Connection:
             if self.writers or self.leases:
                 self.ask(Leave())
             else:
-                self._exchange(self._joined_in, Leave())  # nothing is worth waiting for a restart
+                try:  # nothing is worth waiting for a restart
+                    self._exchange(self._joined_in, Leave())
+                except Unreachable:
+                    self._exchange(self._joined_in, Leave())
         except (Unreachable, BackendError) as error:
             if (self.writers or self.leases) and not isinstance(error, ServerGoneError):
                 logger.warning("Could not give back what a handle of %r held: %s", self.name, error)
+        finally:
+            self.transport.close()
 
     def _next_look(self) -> float:
         return min(self.settings.lease_seconds / 8, 1.0)  # another handle may shorten lease_seconds

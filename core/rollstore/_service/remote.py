@@ -1,5 +1,6 @@
 """The engine of a handle whose buffer, or shard, lives in a server."""
 
+import contextlib
 import itertools
 import secrets
 import threading
@@ -9,24 +10,35 @@ from typing import Any
 import numpy as np
 
 from rollstore._base import signals
-from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
+from rollstore._base.errors import CorruptionError, LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Deadline, Steps, T, run
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.read import Read
 from rollstore._service import messages
+from rollstore._service.bypass import Bypass, OpenStorage
 from rollstore._service.connection import Connection
-from rollstore._service.messages import Again, ReadCall, WriteCall
+from rollstore._service.messages import Again, Located, ReadCall, WriteCall
+from rollstore._service.transport import ServerGoneError
+from rollstore._storage.backend import Sharing
 
 
 class RemoteEngine(Engine):
     """Any call may run twice, so each is made safe to repeat."""
 
     does_io = True
-    sharing = "network"
+    sharing: Sharing = "network"
 
-    def __init__(self, connection: Connection, shared_path: str) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        shared_path: str,
+        open_storage: OpenStorage | None = None,
+        shares_memory: bool = False,
+    ) -> None:
+        """The last two let large payloads go round the server. See `Bypass`."""
+        self._bypass = Bypass(connection, open_storage, shares_memory)
         self.connection, self.shared_path = connection, shared_path
         self._keys = itertools.count(-(2**63) + secrets.randbits(62))
         self._changing_writers = threading.Lock()
@@ -43,23 +55,39 @@ class RemoteEngine(Engine):
         self.connection.writes.add(own_key)
         try:
             while True:
-                ids = yield from self.connection.call(
+                ids = yield from self._bypass.write(
                     WriteCall(batch, sizes, own_key if key is None else key, timeout)
                 )
                 if not isinstance(ids, Again):
-                    return ids  # type: ignore[no-any-return]
+                    return ids
                 timeout = deadline.left
         finally:
             self.connection.writes.discard(own_key)
 
     def read(self, read: Read, timeout: float) -> Steps[Found]:
-        deadline = Deadline(timeout)
+        deadline, reaches = Deadline(timeout), self._bypass.reaches
         while True:
-            found = yield from self.connection.call(ReadCall(read, timeout, deadline.waited))
-            if not isinstance(found, Again):
+            found = yield from self.connection.call(ReadCall(read, timeout, deadline.waited, reaches))
+            if isinstance(found, Located):
+                if fetched := self._fetch(found, read):
+                    return fetched
+                reaches = None
+            elif not isinstance(found, Again):
                 return found  # type: ignore[no-any-return]
-            if found.why:
+            elif found.why:
                 yield deadline.sleep(0, lambda _, why=found.why: why)  # type: ignore[misc]  # logs a long wait
+
+    def _fetch(self, located: Located, read: Read) -> Found | None:
+        found = None
+        try:
+            found = self._bypass.fetch(located, read.fields)
+        except CorruptionError:
+            pass  # the server meets it too, and counts the failed delivery
+        finally:
+            if found is None and located.found.lease is not None:
+                with contextlib.suppress(LeaseLostError):
+                    self.give_back(located.found.lease, "unseen", 0)
+        return found
 
     def execute(self, command: Command[T]) -> T:
         return self.connection.ask(command)  # type: ignore[no-any-return]
@@ -108,10 +136,16 @@ class RemoteEngine(Engine):
 
     def destroy(self) -> None:
         with signals.deferred:
-            self.connection.ask(messages.Destroy())
+            repeats: list[int] = []
+            try:
+                run(self.connection.call(messages.Destroy(), repeats))
+            except ServerGoneError:
+                if not repeats:  # or else the first try destroyed it
+                    raise
             self.connection.transport.stop_server()
             self.close()
 
     def close(self) -> None:
         with signals.deferred:
+            self._bypass.close()
             self.connection.close()

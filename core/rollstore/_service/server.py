@@ -1,17 +1,26 @@
 """A server: one replica of a buffer, or of a shard, with a session for each client."""
 
+import asyncio
 import contextlib
 import dataclasses
+import tempfile
 import time
+from typing import IO
 
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
+from rollstore._base.logs import logger
 from rollstore._base.secrets import redact
 from rollstore._config import shares
 from rollstore._config.config import StorageConfig, limits_of, stored_settings
+from rollstore._engine import commands
 from rollstore._engine.local import LocalEngine
+from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.opening import join_buffer, open_replica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
+from rollstore._service import eager, messages
+from rollstore._service.group_commit import GroupCommit
+from rollstore._service.line import Line
 from rollstore._service.messages import (
     Address,
     Destroy,
@@ -25,26 +34,89 @@ from rollstore._service.messages import (
     Stop,
     Welcome,
 )
-from rollstore._service.session import ServerSession, Turn
+from rollstore._service.replies import Send
+from rollstore._service.session import ServerSession
+from rollstore._service.shared_memory import Slots
+from rollstore._service.shared_payloads import SharedPayloads
+from rollstore._service.transport import ServerGoneError
 
 _FORGET_AFTER = 600.0  # seconds of silence; a live client is heard far more often
+_SWEEP_SECONDS = 5.0
+_FREE_AFTER = 30.0
+_SHARE_COMMITS = {
+    messages.WriteCall,
+    messages.SlotWrite,
+    messages.ReadCall,
+    messages.Ack,
+    messages.Ping,
+    commands.UpdatePriorities,
+}
 
 
 class Server:
     """It opens the storage at the first join, where an error can reach the client."""
 
-    def __init__(self, plan: Plan, host: str, node: str, restarted: bool) -> None:
-        """`host` is what runs it, for errors. `restarted` says whether an earlier life of it has died."""
+    def __init__(
+        self, plan: Plan, host: str, node: str, restarted: bool, most_bytes: int | None = None
+    ) -> None:
+        """`host` is what runs it, for errors. `restarted` says whether an earlier life of it has died.
+
+        With `most_bytes`, clients are not trusted: their calls are checked, and no sample may be larger.
+        """
+        self._most_bytes = most_bytes
         self._plan, self._host, self._node = plan, host, node
         self._restarted = self._in_use = restarted
         self._stopped = False
         self._replica: Replica | None = None
         self.sessions: dict[int, ServerSession] = {}
-        self._turns: dict[int, Turn] = {}
+        self._group: GroupCommit | None = None
+        self._slots: Slots | None = None
+        self._sent_snapshots: dict[int, IO[bytes]] = {}
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether it has clients, or records that would be lost with it."""
+        replica = self._replica
+        return bool(self.sessions or (replica and replica.state.revision and not replica.backend.durable))
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped
 
     async def answer(self, request: Request) -> Reply:
+        """Raises what is no RollstoreError, such as the error of a user's strategy."""
+        result: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self.submit(request, lambda reply: None if result.done() else result.set_result(reply))
+        reply = await result
+        if reply.error is not None and not isinstance(reply.error, RollstoreError):
+            raise reply.error
+        return reply
+
+    def submit(self, request: Request, send: Send) -> None:
+        """`answer` without a task. `send` gets the reply, perhaps before this returns."""
+        client = self.sessions.get(request.handle)
+        if client is not None and client.epoch == request.epoch:
+            if (once := client.replies.expect(request, send)) is None:
+                return
+            send = once
+        work = self._send_answer(request, send)
+        if self._group is None:
+            eager.start(work)
+        else:
+            self._group.run_soon(request.handle, type(request.call) in _SHARE_COMMITS, work)
+
+    async def _send_answer(self, request: Request, send: Send) -> None:
+        try:
+            reply = await self._answer(request)
+        except Exception as error:
+            reply = Reply(error=error)
+        send(reply)
+
+    async def _answer(self, request: Request) -> Reply:
         try:
             match call := request.call:
+                case messages.SendSnapshot():
+                    return Reply(self._receive_snapshot(request.handle, call))
                 case Forget():
                     self._forget(call.handle)
                     return Reply()
@@ -63,15 +135,17 @@ class Server:
         client, call = self.sessions.get(request.handle), request.call
         if isinstance(call, Join) and (client is None or client.epoch < request.epoch):
             client, value = self._join(request.handle, request.epoch, call)
-        elif isinstance(call, Join) or client is None or client.epoch != request.epoch:
+        elif client is None or client.epoch != request.epoch:
             return Reply(unknown_client=True)
+        elif isinstance(call, Join):  # its reply was lost
+            value = self._welcome(client.engine.replica)
         elif isinstance(call, Destroy):
             self._destroy(client.engine)
             return Reply()
         else:
             value = await client.answer(request)
             if isinstance(call, Leave):
-                del self.sessions[request.handle]
+                self.sessions.pop(request.handle, None)
         state = client.engine.replica.state
         settings = (state.revision, state.settings) if state.revision != request.revision else None
         return Reply(value, None, settings, was_expired=client.was_expired())
@@ -79,16 +153,43 @@ class Server:
     def _join(self, handle: int, epoch: int, join: Join) -> tuple[ServerSession, Welcome]:
         if join.address is not None:
             self._check_address(join.address)
-        for silent in [
-            h for h, other in self.sessions.items() if other.heard < time.monotonic() - _FORGET_AFTER
-        ]:
-            self._forget(silent)
-        client = self.sessions.get(handle) or ServerSession(
-            self._open_engine(handle, epoch, join), self._turns
-        )
+        if (client := self.sessions.get(handle)) is None:
+            engine = self._open_engine(handle, epoch, join)
+            client = ServerSession(engine, self._line, self._slots, self._most_bytes)
         client.resume(epoch, join)
         self.sessions[handle], self._in_use = client, True
-        return client, Welcome(client.engine.replica.backend.path, self._plan.address.shards, self._node)
+        return client, self._welcome(client.engine.replica)
+
+    def _welcome(self, replica: Replica) -> Welcome:
+        backend, memory = replica.backend, self._slots.memory.name if self._slots else None
+        path = backend.path if self._most_bytes is None else ""  # it may hold a password
+        return Welcome(
+            path, self._plan.address.shards, self._node, _identity(replica), memory, backend.sharing
+        )
+
+    def _receive_snapshot(self, handle: int, part: messages.SendSnapshot) -> bool:
+        """False if the parts before it are gone."""
+        if not part.offset:
+            if len(self._sent_snapshots) >= 16:  # of clients that died halfway
+                self._sent_snapshots.pop(next(iter(self._sent_snapshots))).close()
+            self._sent_snapshots.setdefault(handle, tempfile.TemporaryFile())  # noqa: SIM115
+        if (file := self._sent_snapshots.get(handle)) is None or not 0 <= part.offset <= file.seek(0, 2):
+            return False
+        file.seek(part.offset)
+        file.write(part.data.tobytes())
+        return True
+
+    def _sweep(self) -> None:
+        if self._replica is None:
+            return
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+        for handle, client in list(self.sessions.items()):
+            if (silent := time.monotonic() - client.heard) > _FORGET_AFTER:
+                self._forget(handle)
+            elif silent > _FREE_AFTER:
+                client.free_memory()
+        if self._slots is not None:
+            self._slots.release_idle()
 
     def _check_address(self, given: Address) -> None:
         if given.storage_type is None:
@@ -124,6 +225,13 @@ class Server:
         replica = self._replica = self._replica or self._open_replica(config)
         with replica.lock:
             replica.sync()
+            if join.identity and (not replica.state.revision or _identity(replica) not in (0, join.identity)):
+                raise ServerGoneError(
+                    f"{config.name!r} was destroyed, or its storage was replaced: open it again"
+                    if replica.backend.durable
+                    else f"the records of {config.name!r} are lost: they were in the memory of a server that "
+                    "has stopped, or the buffer was destroyed. Open it again to start empty"
+                )
             session = Session(replica, heartbeats=False, handle=handle)
         seed = join.config.seed
         if seed is not None:
@@ -133,8 +241,22 @@ class Server:
             shares.refuse_other_division(plan.config.name, shards, replica.backend.names())
         elif shards > 1:
             self._check_shares(engine, join.config, config)
-        join_buffer(engine, config, join.snapshot)
+        try:
+            join_buffer(engine, config, self._snapshot_for(handle, join))
+        except BaseException:
+            engine.forget()
+            raise
         return engine
+
+    def _snapshot_for(self, handle: int, join: Join) -> str | IO[bytes] | None:
+        if join.snapshot is None or self._most_bytes is None:
+            return join.snapshot
+        if (
+            file := self._sent_snapshots.pop(handle, None)
+        ) is None:  # a path of a client's choice is no option
+            raise BackendError("the snapshot did not reach the server: restore it again")
+        file.seek(0)
+        return file
 
     def _open_replica(self, config: StorageConfig) -> Replica:
         replica = open_replica(config, self._plan.factory, served=True)
@@ -146,6 +268,18 @@ class Server:
                 f"To start empty, open it again after rollstore.shutdown(name={self._plan.config.name!r}); "
                 "to outlive the server, use durable storage"
             )
+        try:
+            self._slots = Slots()
+        except OSError as error:
+            logger.warning(
+                "Large payloads will pass through the server, for lack of shared memory: %s", error
+            )
+        if isinstance(replica, LoggedReplica):
+            self._group = GroupCommit(replica)
+        elif self._slots is not None:
+            replica.payloads = SharedPayloads(replica.state, self._slots)
+        self._line = Line(replica)
+        asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
         return replica
 
     def _check_shares(self, engine: LocalEngine, whole: StorageConfig, share: StorageConfig) -> None:
@@ -162,6 +296,7 @@ class Server:
     def _forget(self, handle: int) -> None:
         """Free a client's memory. What it holds expires like that of any silent handle."""
         if client := self.sessions.pop(handle, None):
+            client.free_memory()
             with client.engine.session:
                 client.engine.forget()
 
@@ -182,7 +317,29 @@ class Server:
                     replica.close()
         return True
 
+    def suspend(self) -> None:
+        """Let go of the storage, but leave the clients what they hold, for the next server."""
+        with contextlib.suppress(RollstoreError):
+            for client in self.sessions.values():
+                client.stop_writes()
+        replica = self._end()
+        with contextlib.suppress(RollstoreError):
+            if replica is not None:
+                replica.close()
+
     def _destroy(self, engine: LocalEngine) -> None:
         engine.destroy()
-        self.sessions.clear()  # without a word, which would bring the log back
-        self._stopped, self._replica = True, None
+        self._end()
+
+    def _end(self) -> Replica | None:
+        """Without a word in the log."""
+        replica, self._stopped, self._replica, self._slots = self._replica, True, None, None
+        while self.sessions:
+            self.sessions.popitem()[1].engine.session.closed = True
+        if replica is not None:
+            replica.changes.notify()
+        return replica
+
+
+def _identity(replica: Replica) -> int:
+    return replica.state.creator if replica.does_io else replica.origin

@@ -2,60 +2,74 @@
 
 import asyncio
 import contextlib
+import functools
 import math
+import tempfile
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from rollstore._base.errors import LeaseLostError
-from rollstore._base.waiting import Deadline, Steps
+from rollstore._base.errors import BackendError, ConfigError, LeaseLostError
+from rollstore._base.waiting import Steps, UntilChange
+from rollstore._engine import snapshots
 from rollstore._engine.interface import Command, Found
 from rollstore._engine.local import LocalEngine
 from rollstore._records.column_set import no_records
 from rollstore._selection.decision import Status, explain, gives_up, has_ended, least_units
-from rollstore._selection.read import Read
-from rollstore._service import messages
-from rollstore._service.messages import Again, Join, ReadCall, Request, WriteCall
+from rollstore._service import admission, messages
+from rollstore._service.lending import Lending
+from rollstore._service.line import TURN_SECONDS, Line
+from rollstore._service.messages import Again, Join, Located, ReadCall, Request, Stored, WriteCall
+from rollstore._service.replies import Replies
+from rollstore._service.shared_memory import HEAD_BYTES, Slots
 
+SNAPSHOT_PART_BYTES = 1 << 20
 _LONGEST_WAIT = 10.0
-_TURN_SECONDS = 0.1
-
-
-class Turn(NamedTuple):
-    """A reader was told that its units are there. For a moment, no other is woken for the same ones."""
-
-    read: Read
-    until: float
+_SURELY_THERE_SECONDS = 0.25  # for so long after its request, a client is taken to be waiting for the reply
 
 
 class ServerSession:
-    """Runs on the server's event loop, so nothing else happens between two `await`s."""
+    """Runs on the server's event loop, so no other call of this client runs between two `await`s."""
 
-    def __init__(self, engine: LocalEngine, turns: dict[int, Turn]) -> None:
+    def __init__(self, engine: LocalEngine, line: Line, slots: Slots | None, most_bytes: int | None) -> None:
+        """With `most_bytes`, the client is not trusted to have checked its calls."""
         self.engine, self._session, self._replica = engine, engine.session, engine.replica
         self.epoch = -1
         self.heard = time.monotonic()
-        self._turns = turns
+        self.replies = Replies()
+        self._line, self._lending, self._most_bytes = line, Lending(engine, slots), most_bytes
         self._last_beat = -math.inf
         self._cancelled = deque[int](maxlen=1024)  # a cancellation can overtake its call
         self._writes: dict[int, Steps[np.ndarray]] = {}
         self._call_of_lease: dict[int, int] = {}
+        self._snapshots: dict[int, IO[bytes]] = {}
         self._expired = False
         self._replica.on_expiry[self._session.handle] = self._note_expiry
 
     def resume(self, epoch: int, join: Join) -> None:
         """Let go of all that the client does not know it holds: the reply that granted it was lost."""
         self.epoch, session = epoch, self._session
-        for steps in self._writes.values():
-            steps.close()
+        self.stop_writes()
+        self.replies.forget()
         with session:
             self._replica.sync()
             # The log may have forgotten the handle, or an earlier life of this server may still append.
             session.resume(epoch << 32, join.writers, join.leases)
             if epoch:
                 session.beat()
+
+    def stop_writes(self) -> None:
+        for steps in self._writes.values():
+            steps.close()
+
+    def free_memory(self) -> None:
+        """Of a client that has left or fallen silent. Should it come back, it does without."""
+        self._lending.abandon_slots()
+        self.replies.forget()
+        while self._snapshots:
+            self._snapshots.popitem()[1].close()
 
     def _note_expiry(self) -> None:
         self._expired = True
@@ -66,8 +80,10 @@ class ServerSession:
         return expired
 
     async def answer(self, request: Request) -> Any:
-        self.heard, engine = time.monotonic(), self.engine
-        match call := request.call:
+        self.heard, engine, call = time.monotonic(), self.engine, request.call
+        if self._most_bytes is not None and isinstance(call, tuple | Command):
+            admission.check_call(call, engine, self._most_bytes)
+        match call:
             case WriteCall():
                 return await self._write(request, call)
             case ReadCall():
@@ -75,7 +91,16 @@ class ServerSession:
             case messages.Ack():
                 return engine.ack(*call)
             case Command():
-                return await asyncio.to_thread(engine.execute, call) if call.slow else engine.execute(call)
+                result = await asyncio.to_thread(engine.execute, call) if call.slow else engine.execute(call)
+                return self._granted(request, result) if isinstance(result, Found) else result
+            case messages.SlotWrite():
+                return await self._write_from_slot(request, call)
+            case messages.TakeSlot():
+                return self._lending.give_slot(*call)
+            case messages.TakeTurn():
+                return self._lending.give_turn(call)
+            case messages.FindWrite():
+                return self._lending.find_write(call.key)
             case messages.GiveBack():
                 return engine.give_back(*call)
             case messages.SetWriters():
@@ -84,12 +109,17 @@ class ServerSession:
                 return self._cancel(call.serial)
             case messages.Ping():
                 return self._ping()
+            case messages.StartSnapshot():
+                return await self._start_snapshot(request.serial)
+            case messages.FetchSnapshot():
+                return self._fetch_snapshot(*call)
             case messages.Leave():
+                self.free_memory()
                 return engine.leave()
-        raise TypeError(f"{type(call).__name__} is not a call")
+        raise ConfigError(f"{type(call).__name__} is not a call")
 
     def _wanted(self, request: Request) -> bool:
-        return request.epoch == self.epoch and request.serial not in self._cancelled
+        return request.epoch == self.epoch and not (self._cancelled and request.serial in self._cancelled)
 
     def _cancel(self, serial: int) -> None:
         self._cancelled.append(serial)
@@ -98,66 +128,101 @@ class ServerSession:
         for lease in [lease for lease, call in self._call_of_lease.items() if call == serial]:
             with contextlib.suppress(LeaseLostError):
                 self.engine.give_back(lease, "unseen", 0)
+        self._line.look_soon()
+
+    async def _write_from_slot(self, request: Request, call: messages.SlotWrite) -> Stored | None:
+        if (slot := self._lending.take_back(call.token)) is None:
+            return None
+        with self._lending.filled_from(slot, call.call.batch):
+            ids = await self._write(request, call.call)
+        return Stored(ids, self._lending.give_slot(slot.size - HEAD_BYTES))
 
     async def _write(self, request: Request, call: WriteCall) -> np.ndarray | Again:
+        if self._most_bytes is not None:
+            call = admission.checked_write(call, self.engine.limits)
         steps = self._writes[request.serial] = self.engine.write(*call)
         try:
             # The call of a dead client may go on, and it must not keep its turn among the waiting writes.
             while (
                 self._wanted(request) and time.monotonic() - self.heard < self.engine.settings.lease_seconds
             ):
-                await next(steps).wait()
+                pause = next(steps)
+                assert isinstance(pause, UntilChange)
+                seconds = min(pause.seconds, self.engine.settings.lease_seconds / 4, 1.0)
+                await self._line.wait(self._session, self._write_may_go_on, seconds, 0, None)
         except StopIteration as done:
-            return done.value  # type: ignore[no-any-return]
+            return Again() if done.value is None else done.value  # None if it was closed
         finally:
             del self._writes[request.serial]
             steps.close()
         return Again()
 
-    async def _read(self, request: Request, call: ReadCall) -> Found | Again:
-        """Takes units only if they are there at once. Otherwise it waits for them and has the client ask
-        again, because the transport may not tell if the client died in the meantime."""
+    def _write_may_go_on(self) -> bool | None:
+        parked = self._session.parked
+        is_cancelled = len(parked) < len(self._writes) or self._session.closed
+        return is_cancelled or not parked.isdisjoint(self._session.on_record.parked_outcomes) or None
+
+    async def _read(self, request: Request, call: ReadCall) -> Found | Located | Again:
+        (read, timeout, waited, _), line = call, self._line
         if not self._wanted(request):
             return Again()
-        (read, timeout, waited), session = call, self._session
-        self._turns.pop(request.handle, None)
-        with session:
-            found = self.engine.reading.attempt(read, waited >= timeout)
-            if isinstance(found, Found):
-                self._call_of_lease = {
-                    k: call for k, call in self._call_of_lease.items() if k in session.leases
-                }
-                self._call_of_lease[found.lease] = request.serial
+        has_turn = line.turns.pop(request.handle, None)
+        if has_turn or waited >= timeout or not line.has_others_for(read):
+            if (found := self._attempt(request, call)) is not None:
                 return found
-            if gives_up(read, found, session.name, timeout if waited >= timeout else None):
-                return Found(None, no_records())
-            deadline = Deadline(min(timeout - waited, _LONGEST_WAIT))
-            pause = session.pause(deadline, str)
-        while True:
-            await pause.wait()
-            with session:
-                session.catch_up()
-                status = self.engine.reading.survey(read)[1]
-                if not (self._wanted(request) and deadline.left):
-                    return Again(explain(read, status, session.name, round(waited + deadline.waited)))
-                if not (wait := self._until_worth_trying(request.handle, read, status)):
-                    return Again()
-                pause = session.pause(Deadline(min(wait, deadline.left)), str)
+        else:
+            line.look_soon(even_if_empty=True)
+        began = time.monotonic()
+        check = functools.partial(self._look_for, request, call, began)
+        result = await line.wait(self._session, check, min(timeout - waited, _LONGEST_WAIT), waited, read)
+        if result is not None:
+            return result  # type: ignore[no-any-return]
+        with self._session:
+            status = self.engine.reading.survey(read)[1]
+        return Again(explain(read, status, self._session.name, round(waited + time.monotonic() - began)))
 
-    def _until_worth_trying(self, handle: int, read: Read, status: Status) -> float:
+    def _attempt(self, request: Request, call: ReadCall) -> Found | Located | None:
+        read, last_try = call.read, call.waited >= call.timeout
+        with self._session:
+            found = self._lending.attempt(call, last_try)
+            if not isinstance(found, Status):
+                self._granted(request, found.found if isinstance(found, Located) else found)
+                return found
+            if gives_up(read, found, self._session.name, call.timeout if last_try else None):
+                return Found(None, no_records())
+        return None
+
+    def _granted(self, request: Request, found: Found) -> Found:
+        if found.lease is not None:
+            held = self._session.leases
+            self._call_of_lease = {
+                lease: call for lease, call in self._call_of_lease.items() if lease in held
+            }
+            self._call_of_lease[found.lease] = request.serial
+        return found
+
+    def _look_for(self, request: Request, call: ReadCall, began: float) -> Found | Located | Again | None:
+        """A client that has waited for long may have died or be paused. It is given nothing, but is told to
+        ask again, and for a moment no other reader gets its units.
+        """
+        read, line = call.read, self._line
+        if not self._wanted(request):
+            return Again()
+        with self._session:
+            status = self.engine.reading.survey(read)[1]
         if not least_units(read, status, last_try=False):
             frees_writers = not read.leasing and status.waiting_writes
-            return 0 if has_ended(status) or frees_writers else math.inf
-        if not read.leasing or status.stream != "open":
-            return 0
-        now = time.monotonic()
-        for other in [other for other, turn in self._turns.items() if turn.until < now]:
-            del self._turns[other]
-        promised = sum(t.read.n for t in self._turns.values() if t.read.subscription == read.subscription)
-        if status.available - promised < read.n:
-            return _TURN_SECONDS
-        self._turns[handle] = Turn(read, now + _TURN_SECONDS)
-        return 0
+            if not (has_ended(status) or frees_writers):
+                return None
+        elif line.turns and read.leasing and status.stream == "open":
+            promised = line.promised(read.subscription)
+            if promised and status.available - promised < read.n:
+                return None
+        if time.monotonic() - began < _SURELY_THERE_SECONDS:
+            return self._attempt(request, call)
+        if read.leasing:
+            line.turns[request.handle] = (read, time.monotonic() + TURN_SECONDS)
+        return Again()
 
     def _ping(self) -> None:
         session = self._session
@@ -166,3 +231,18 @@ class ServerSession:
             with session:
                 session.beat()
             self._last_beat = self.heard
+
+    async def _start_snapshot(self, number: int) -> int:
+        """In a file without a name, since no client chooses a path of the server."""
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until it has been fetched)
+        await asyncio.to_thread(snapshots.save, self._session, self.engine.reading, file)
+        self.heard, self._snapshots[number] = time.monotonic(), file
+        return number
+
+    def _fetch_snapshot(self, number: int, offset: int) -> np.ndarray:
+        if (file := self._snapshots.get(number)) is None:
+            raise BackendError("the server no longer has the snapshot that was being fetched: take it again")
+        file.seek(offset)
+        if not (data := file.read(SNAPSHOT_PART_BYTES)):
+            self._snapshots.pop(number).close()
+        return np.frombuffer(data, np.uint8)

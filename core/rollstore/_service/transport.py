@@ -31,3 +31,6 @@ class Transport(Protocol):
 
     def stop_server(self) -> None:
         """After its buffer was destroyed."""
+
+    def close(self) -> None:
+        """Let go of connections."""

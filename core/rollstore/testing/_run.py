@@ -77,7 +77,7 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
     started = time.monotonic()
     try:
         if scratch.in_ray and guarantee in _OF_THE_BACKEND:
-            raise NotApplicable("it tests the backend itself: run without wrap_in_ray")
+            raise NotApplicable("it tests the backend itself: run it on the storage, without Ray or a server")
         if causes and guarantee not in _contract.GUARANTEES:
             raise NotApplicable(f"it builds on {causes[0]}, which failed")
         with scratch, _without_warnings():

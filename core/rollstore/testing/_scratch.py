@@ -14,6 +14,7 @@ from rollstore._base.names import check_arguments
 from rollstore._config.config import StorageConfig
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
+from rollstore._sockets.connecting import is_served
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
 from rollstore.testing._expecting import NotApplicable
@@ -33,6 +34,8 @@ def open_backend(config: StorageConfig) -> Backend:
 def _only_the_storage(config: StorageConfig) -> StorageConfig:
     """A user's bounds would change what the tests mean, and their hooks must not see scratch records."""
     storage_type, path = config.storage_type or "", config.path or ""
+    if is_served(config):
+        return StorageConfig(storage_type=storage_type, path=path, options=config.options)
     factory = find_backend(storage_type, Hooks(config.hooks, config.name).manager if config.hooks else None)
     check_arguments(factory, config.options, f"{storage_type} option")
     if config.hooks:  # one of them may be what registers the backend
@@ -49,10 +52,15 @@ class Scratch:
 
     def __init__(self, config: StorageConfig, deep: bool, seed: int) -> None:
         self.deep, self.seed = deep, seed
-        self.in_ray = config.wrap_in_ray
+        self.in_ray = config.wrap_in_ray or is_served(config)
         self._config = _only_the_storage(config)
         self._caller = Caller(self._config.path or "", PREFIX + "*", config.options)
         self._blocks: list[tuple[contextlib.ExitStack, list[str]]] = []
+        if is_served(config):  # its storage is the server's business
+            open(self.config(_new_name())).destroy()
+            self.kind: Any = Backend
+            self.sharing, self.durable = "host", False
+            return
         with self:
             probe = self._caller.call_once(self.backend, self.name())
             self.kind, self.sharing, self.durable = type(probe), probe.sharing, probe.durable
@@ -110,7 +118,7 @@ class Scratch:
         if self.in_ray and name in names:  # only the actors know all that they have stored
             names.remove(name)
             last = open(self.config(name))
-            self.at_end(last.destroy if self.has("destroy") else lambda: shutdown(last))
+            self.at_end(last.destroy if is_served(config) or self.has("destroy") else lambda: shutdown(last))
         self.at_end(buffer.close)
         return buffer
 
@@ -130,6 +138,9 @@ class Scratch:
             opened.close()
 
     def _destroy(self, name: str) -> None:
+        if is_served(self._config):
+            open(self.config(name)).destroy()
+            return
         backend = self._caller.call_once(open_backend, self.config(name))
         with contextlib.closing(backend), contextlib.suppress(NotImplementedError):
             backend.destroy()

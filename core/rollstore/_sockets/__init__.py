@@ -1,0 +1,1 @@
+"""Sockets as a transport: `rollstore serve`, and the clients that open its URL."""

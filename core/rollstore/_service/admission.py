@@ -75,5 +75,9 @@ def check_call(call: Any, engine: LocalEngine, most_bytes: int) -> None:
     if type(ids := getattr(call, "ids", None)) is np.ndarray:
         if ids.dtype != np.int64 or ids.ndim != 1:
             raise RecordError("ids must be a list of integers")
+        if type(values := getattr(call, "priorities", None)) is np.ndarray and not (
+            values.dtype == np.float64 and values.shape == ids.shape and np.isfinite(values).all()
+        ):
+            raise RecordError("priorities must be finite, with one for each id")
         if hasattr(call, "fields") and len(ids) > engine.replica.state.records.count:
             _check_size(len(ids), engine, most_bytes)

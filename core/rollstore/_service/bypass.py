@@ -15,6 +15,7 @@ from rollstore._format.entries import chunk_keys
 from rollstore._format.headers import Header, encode_header
 from rollstore._format.state.state import State
 from rollstore._payloads import chunking
+from rollstore._payloads.chunk_loading import copied_from
 from rollstore._payloads.interface import MissingChunk
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records.column_set import ColumnSet
@@ -111,6 +112,8 @@ class Bypass:
     def _write_to_storage(self, call: WriteCall, size: int) -> Steps[np.ndarray | None]:
         """The client appends the entry itself, in its session's name. Its key shows whether it was stored."""
         connection, state = self._connection, State()
+        if call.batch.meta.attempts is not None or call.batch.meta.reservation is not None:
+            return None  # what became of such a write cannot be told from its key
         turn = yield from connection.call(messages.TakeTurn(call.batch.length, size))
         if turn is None:
             return None
@@ -160,11 +163,13 @@ class Bypass:
         return Found(lease, batch)
 
     def _load(self, places: list[InChunk], length: int, fields: frozenset[str] | None) -> ColumnSet:
-        batch, payloads = ColumnSet({}, length), self._stored_payloads(State())
+        state = State()
+        state.settings = self._connection.settings
+        batch, payloads = ColumnSet({}, length), self._stored_payloads(state)
         for field in dict.fromkeys(place.field for place in places):
             wanted = [chunking.Located(*place[1:]) for place in places if place.field == field]
-            parts = [chunk.only(fields).take(each.inside) for each, chunk in payloads.loaded(wanted)]
-            values = ColumnSet.in_order([part.copy() for part in parts], [each.among for each in wanted])
+            parts = [copied_from(chunk, each.inside, fields) for each, chunk in payloads.loaded(wanted)]
+            values = ColumnSet.in_order(parts, [each.among for each in wanted])
             mask = np.isin(np.arange(length), np.concatenate([each.among for each in wanted]))
             batch = values if field is None else batch.with_field(field, values, mask)
         return batch

@@ -52,11 +52,12 @@ class Scratch:
 
     def __init__(self, config: StorageConfig, deep: bool, seed: int) -> None:
         self.deep, self.seed = deep, seed
-        self.in_ray = config.wrap_in_ray or is_served(config)
+        self.is_served = is_served(config)
+        self.in_ray = config.wrap_in_ray or self.is_served
         self._config = _only_the_storage(config)
         self._caller = Caller(self._config.path or "", PREFIX + "*", config.options)
         self._blocks: list[tuple[contextlib.ExitStack, list[str]]] = []
-        if is_served(config):  # its storage is the server's business
+        if self.is_served:  # its storage is the server's business
             open(self.config(_new_name())).destroy()
             self.kind: Any = Backend
             self.sharing, self.durable = "host", False
@@ -118,7 +119,7 @@ class Scratch:
         if self.in_ray and name in names:  # only the actors know all that they have stored
             names.remove(name)
             last = open(self.config(name))
-            self.at_end(last.destroy if is_served(config) or self.has("destroy") else lambda: shutdown(last))
+            self.at_end(last.destroy if self.is_served or self.has("destroy") else lambda: shutdown(last))
         self.at_end(buffer.close)
         return buffer
 
@@ -138,7 +139,7 @@ class Scratch:
             opened.close()
 
     def _destroy(self, name: str) -> None:
-        if is_served(self._config):
+        if self.is_served:
             open(self.config(name)).destroy()
             return
         backend = self._caller.call_once(open_backend, self.config(name))

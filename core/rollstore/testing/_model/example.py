@@ -12,6 +12,7 @@ from rollstore._api.buffer import Buffer
 from rollstore._api.lease import Lease
 from rollstore._base.waiting import Steps
 from rollstore._batches.batch import Batch
+from rollstore.strategies import Lifo
 from rollstore.testing._expecting import PATIENCE, expect_equal
 from rollstore.testing._model import choices
 from rollstore.testing._model.buffer import Client, Holding, Model, Record, Waiting
@@ -19,7 +20,7 @@ from rollstore.testing._model.comparing import Outcome, both_succeed, expect_bat
 from rollstore.testing._model.handles import Handles
 from rollstore.testing._model.hooks import Curator
 from rollstore.testing._model.narrowing import Narrowing
-from rollstore.testing._model.reads import Read, row_of
+from rollstore.testing._model.reads import Freshest, Read, row_of
 from rollstore.testing._model.updates import RECORD_BYTES
 from rollstore.testing._model.writes import admit
 from rollstore.testing._scratch import Scratch
@@ -134,6 +135,8 @@ class Example:
         read = choices.read(rng, self.focus, leasing)._replace(
             narrowing=self.some_narrowing(rng, not leasing)
         )
+        if self.scratch.is_served and isinstance(read.strategy, Freshest):  # a server runs no client's code
+            read = read._replace(strategy=Lifo())
         if leasing and read.narrowing.where and not self.model.settings["indexed"]:
             return read._replace(min_version=None)  # what is skipped would depend on the stored format
         return read

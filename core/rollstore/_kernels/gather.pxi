@@ -2,8 +2,8 @@
 
 cdef enum:
     CACHE_LINE = 64
-    AHEAD = 16  # items
-    PREFETCHED_BYTES = 256  # of a longer item, the processor fetches the rest by itself
+    AHEAD = 32  # items
+    SHORT_ITEM = 256  # bytes. Of a longer one, the processor fetches the rest by itself.
     BYTES_WORTH_THE_GIL = 1 << 17
 
 
@@ -15,8 +15,14 @@ cdef struct Copy:
 
 
 cdef inline void copy_item(char* target, const char* source, Py_ssize_t width) noexcept nogil:
-    # A constant size compiles to one move.
-    if width == 4:
+    # A constant size compiles to one move, which saves a call.
+    cdef Py_ssize_t done = 0
+    if 16 <= width <= SHORT_ITEM:
+        while done < width - 16:
+            memcpy(target + done, source + done, 16)
+            done += 16
+        memcpy(target + width - 16, source + width - 16, 16)
+    elif width == 4:
         memcpy(target, source, 4)
     elif width == 8:
         memcpy(target, source, 8)
@@ -26,25 +32,30 @@ cdef inline void copy_item(char* target, const char* source, Py_ssize_t width) n
         memcpy(target, source, width)
 
 
-cdef inline void prefetch_item(const Copy* copy, Py_ssize_t i) noexcept nogil:
-    cdef const char* item = copy.source + copy.indices[i] * copy.width
-    cdef const char* last = item + min(copy.width, PREFETCHED_BYTES) - 1
-    while item < last:
-        prefetch(item)
-        item += CACHE_LINE
-    prefetch(last)
+cdef inline void prefetch_item(const char* item, Py_ssize_t width) noexcept nogil:
+    cdef Py_ssize_t offset = CACHE_LINE
+    prefetch(item)
+    if width > 8:
+        width = min(width, SHORT_ITEM)
+        while offset < width - 1:
+            prefetch(item + offset)
+            offset += CACHE_LINE
+        prefetch(item + width - 1)
 
 
 cdef void copy_items(const Copy* copies, Py_ssize_t arrays, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i, array
-    cdef const Copy* copy
-    for i in range(-AHEAD, count):
-        for array in range(arrays):
-            copy = copies + array
+    cdef Copy copy
+    for array in range(arrays):
+        copy = copies[array]
+        for i in range(min(AHEAD, count)):
+            prefetch_item(copy.source + copy.indices[i] * copy.width, copy.width)
+    for array in range(arrays):
+        copy = copies[array]
+        for i in range(count):
             if i + AHEAD < count:
-                prefetch_item(copy, i + AHEAD)
-            if i >= 0:
-                copy_item(copy.target + i * copy.width, copy.source + copy.indices[i] * copy.width, copy.width)
+                prefetch_item(copy.source + copy.indices[i + AHEAD] * copy.width, copy.width)
+            copy_item(copy.target + i * copy.width, copy.source + copy.indices[i] * copy.width, copy.width)
 
 
 cdef void run_copies(const Copy* copies, Py_ssize_t arrays, Py_ssize_t count) noexcept:

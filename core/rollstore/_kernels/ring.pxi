@@ -230,6 +230,8 @@ cdef class Ring:
             return None
         self.walk(rows, count, recipe.length, integers(steps), integers(slots))
         for i in range(count):
+            if i + AHEAD < count:
+                prefetch(self.uses + rows[i + AHEAD])
             self.uses[rows[i]] += 1
         if self.sampled is not None:
             self.sampled.append(picks)
@@ -242,18 +244,19 @@ cdef class Ring:
         self, const int64_t* rows, Py_ssize_t count, Py_ssize_t length, int64_t* steps, int64_t* slots
     ) noexcept:
         """Fills in the ids of the windows' steps as [count, length], and their slots as [length, count]."""
-        cdef Py_ssize_t i, offset
-        for i in range(count):
-            slots[i] = rows[i]
-            prefetch(self.slot + rows[i])
-            if length > 1 and self.following != NULL:
-                prefetch(self.following + rows[i])
-        for i in range(count, length * count):
-            slots[i] = self.row_after(slots[i - count])
+        cdef Py_ssize_t i, offset, total = length * count
+        memcpy(slots, rows, count * sizeof(int64_t))
+        for i in range(total - count):
+            if self.following != NULL and i + AHEAD < count:
+                prefetch(self.following + rows[i + AHEAD])
+            slots[count + i] = self.row_after(slots[i])
         for offset in range(length):
             for i in range(count):
                 steps[i * length + offset] = slots[offset * count + i] + self.shift
-                slots[offset * count + i] = self.slot[slots[offset * count + i]]
+        for i in range(total):
+            if i + AHEAD < total:
+                prefetch(self.slot + slots[i + AHEAD])
+            slots[i] = self.slot[slots[i]]
 
     cdef int describe(self, const int64_t* rows, Py_ssize_t count, list described) except -1:
         """Adds the ids, uses, priorities, versions, episodes and previous steps, or None for defaults."""

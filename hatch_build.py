@@ -22,7 +22,7 @@ def compile_kernels(folder: Path) -> Path:
         [str(KERNELS / "native.pyx")],
         include_dirs=[numpy.get_include()],
         # A fused multiply-add would round otherwise than NumPy does.
-        extra_compile_args=["-O2", "-g0", "-ffp-contract=off"],
+        extra_compile_args=["-O3", "-g0", "-ffp-contract=off"],
     )
     modules = cythonize([extension], build_dir=str(folder), quiet=True)
     command = Distribution({"ext_modules": modules}).get_command_obj("build_ext")

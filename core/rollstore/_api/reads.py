@@ -18,7 +18,7 @@ from rollstore._records.projection import Fields
 from rollstore._selection import curricula, pickers
 from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
-from rollstore._selection.where import parse_where
+from rollstore._selection.where import EVERYTHING, parse_where
 from rollstore.strategies import (
     Fifo,
     HighestPriority,
@@ -101,8 +101,8 @@ def make_read(
         subscription,
         bool(partial),
         seed,
-        field_names(fields),
-        parse_where(where),
+        None if fields is None else field_names(fields),
+        EVERYTHING if where is None else parse_where(where),
         bool(distinct),
         () if budget is None else tuple(parse_budget(budget).items()),
         finish,
@@ -133,12 +133,15 @@ def _made(given: Any, table: Mapping[type, tuple[str, Callable[[Any], Any]]]) ->
 
 
 def _picker(spec: Any, hooks: Hooks | None) -> Picker:
+    if built_in := _STRATEGIES.get(type(spec)):
+        return built_in[1](spec)
+
     def registered(name: str) -> Any:
         return registry.find(
             "strategy", name, "rollstore_strategies", _OFFERS, hooks.manager if hooks else None
         )
 
-    strategy = spec if type(spec) in _STRATEGIES else build(spec, "strategy", registered)
+    strategy = build(spec, "strategy", registered)
     if callable(getattr(strategy, "pick", None)):
         return pickers.UsersOwn(strategy)
     if (picker := _made(strategy, _STRATEGIES)) is None:

@@ -83,6 +83,10 @@ class Engine(ABC):
         """Serve a sample if it is of the commonest kind and needs no waiting. Otherwise return None."""
         return None
 
+    def prioritize_at_once(self, ids: Any, priorities: Any) -> bool:
+        """Set unchecked priorities if that is as quick as checking them. Otherwise return False."""
+        return False
+
     @abstractmethod
     def write(
         self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float

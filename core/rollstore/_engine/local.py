@@ -43,6 +43,7 @@ class LocalEngine(Engine):
             self.stage = self._staging.write  # type: ignore[method-assign]
             if compiled:
                 self._previews = Previews(session, self.replica, self._staging, self.reading)
+                self.prioritize_at_once = self._previews.prioritize  # type: ignore[method-assign]
 
     @property
     def settings(self) -> Settings:
@@ -63,7 +64,7 @@ class LocalEngine(Engine):
         return self.reading.plain_sample(read.n) if read.is_plain_sample else None
 
     def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        if not (self._previews and self._previews.prioritize(ids, priorities)):
+        if not self.prioritize_at_once(ids, priorities):
             with self.session:
                 self.session.commit(entries.Prioritize(ids, priorities))
 

@@ -166,7 +166,7 @@ class Previews:
         columns = dict(zip(outline.paths, map(Column, outline.kinds, arrays), strict=True))
         return ColumnSet(columns, n, meta, None, outline.ragged)
 
-    def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> bool:
+    def prioritize(self, ids: Any, priorities: Any) -> bool:
         """False if it changed nothing."""
         with self._replica.lock:
             if (preview := self._preview) is None:

@@ -1,5 +1,8 @@
 # Pointers into NumPy arrays. Whoever keeps a pointer must keep its array too.
 
+cdef enum:
+    AHEAD = 32  # how many random reads are asked for before they are needed
+
 cdef extern from *:
     void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
     object PyArray_Empty(int axes, cnp.npy_intp* shape, cnp.dtype dtype, int fortran)
@@ -67,3 +70,7 @@ cdef inline double number_at(cnp.ndarray array, Py_ssize_t index) noexcept:
     if kind == cnp.NPY_INT8:
         return (<int8_t*> array.data)[index]
     return (<int32_t*> array.data)[index] if cnp.PyArray_ITEMSIZE(array) == 4 else (<int64_t*> array.data)[index]
+
+
+cdef inline bint is_vector(value, int type_number) noexcept:
+    return cnp.PyArray_CheckExact(value) and cnp.PyArray_NDIM(value) == 1 and cnp.PyArray_TYPE(value) == type_number

@@ -2,7 +2,6 @@
 
 cdef enum:
     CACHE_LINE = 64
-    AHEAD = 32  # items
     SHORT_ITEM = 256  # bytes. Of a longer one, the processor fetches the rest by itself.
     BYTES_WORTH_THE_GIL = 1 << 17
 

@@ -175,6 +175,10 @@ cdef class Ring:
 
     def prioritize(self, ids, priorities, Py_ssize_t staged):
         """False if it changed nothing, and the log's rule has to do it."""
+        if not is_vector(ids, cnp.NPY_INT64):
+            return False
+        if not is_vector(priorities, cnp.NPY_FLOAT64) and not is_vector(priorities, cnp.NPY_FLOAT32):
+            return False
         cdef cnp.ndarray given = contiguous(priorities, cnp.NPY_FLOAT64), steps = contiguous(ids, cnp.NPY_INT64)
         cdef Py_ssize_t i, count = 0, total = steps.shape[0]
         cdef cnp.ndarray rows = vector(total, cnp.NPY_INT64), values = vector(total, cnp.NPY_FLOAT64)

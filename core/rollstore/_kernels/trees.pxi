@@ -23,11 +23,6 @@ cdef inline double largest_of(const double* c) noexcept nogil:
     )
 
 
-cdef inline void prefetch_children(const double* level, int64_t parent) noexcept nogil:
-    prefetch(level + parent * WIDTH)
-    prefetch(level + parent * WIDTH + WIDTH - 1)
-
-
 @cython.final
 cdef class Levels:
     cdef list arrays
@@ -47,7 +42,7 @@ cdef class Levels:
     cdef void prefetch_above(self, int64_t row) noexcept:
         cdef Py_ssize_t height
         for height in range(min(self.depth, 2)):  # the levels above those stay in the cache
-            prefetch_children(self.level[height], row >> (BITS * (height + 1)))
+            prefetch(self.level[height] + (row >> (BITS * height)))
 
     cdef void refresh_above(self, const int64_t* rows, Py_ssize_t count) noexcept:
         cdef Py_ssize_t height, i
@@ -72,15 +67,17 @@ cdef class Levels:
         while span > 1:  # a binary search without branches
             half = span >> 1
             for i in range(count):
-                nodes[i] += half * (running[nodes[i] + half] <= masses[i])
+                nodes[i] += half & -<int64_t> (running[nodes[i] + half] <= masses[i])
             span -= half
         for i in range(count):
             masses[i] -= running[nodes[i]]
         before[0] = 0
         for height in range(self.depth - 1, -1, -1):
+            for i in range(min(AHEAD, count)):
+                prefetch(self.level[height] + nodes[i] * WIDTH)
             for i in range(count):
-                prefetch_children(self.level[height], nodes[i])
-            for i in range(count):
+                if i + AHEAD < count:
+                    prefetch(self.level[height] + nodes[i + AHEAD] * WIDTH)
                 children, lane = self.level[height] + nodes[i] * WIDTH, 0
                 for child in range(1, WIDTH):
                     before[child] = before[child - 1] + children[child - 1]

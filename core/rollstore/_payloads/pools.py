@@ -1,10 +1,11 @@
 """Payloads in memory, in columns that are allocated ahead, so that a read is one `take` for each field."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollstore._base.allocation import in_one_block
 from rollstore._kernels import kernels
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import OBJECT, Column, Columns, objects
@@ -92,14 +93,16 @@ class _Pool:
         # Untouched pages cost nothing, so go straight to a known bound and never hold two large copies.
         if bound >= needed and not self._objects and size * self._slot_bytes > _SMALL_POOL_BYTES:
             try:
-                return self._resize(bound)
+                return self._move_to(in_one_block(self._layouts(bound)), bound)
             except (MemoryError, ValueError):
                 pass
-        return self._resize(size)
+        return self._move_to((np.empty(*layout) for layout in self._layouts(size)), size)
 
-    def _resize(self, size: int) -> None:
-        for column in self.columns.values():
-            larger = np.empty((size, *column.values.shape[1:]), column.values.dtype)
+    def _layouts(self, size: int) -> list[tuple[tuple[int, ...], Any]]:
+        return [((size, *column.values.shape[1:]), column.values.dtype) for column in self.columns.values()]
+
+    def _move_to(self, arrays: Iterable[np.ndarray], size: int) -> None:
+        for column, larger in zip(self.columns.values(), arrays, strict=True):
             larger[: self._used] = column.values[: self._used]
             column.values = larger
         self._size = size

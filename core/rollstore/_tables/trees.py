@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rollstore._base.allocation import in_one_block
 from rollstore._kernels import kernels
 from rollstore._kernels.twins import BITS, WIDTH, maxima, sums
 
@@ -20,7 +21,9 @@ class Tree:
         while size > _MAX_TOP << BITS * depth:
             depth += 1
         top = -(-size >> BITS * depth)
-        self.levels = [np.full(top << BITS * level, self.empty) for level in range(depth, -1, -1)]
+        self.levels = in_one_block([((top << BITS * level,), float) for level in range(depth, -1, -1)])
+        for level in self.levels:
+            level.fill(self.empty)
         self.leaves = self.levels[0]
         self.nbytes = sum(level.nbytes for level in self.levels)
 

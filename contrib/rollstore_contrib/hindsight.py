@@ -62,7 +62,10 @@ class Hindsight(Unit):
         if (batch.episodes < 0).any():
             raise RecordError("Hindsight needs the episode of every step: write them with episode=")
         chosen = (rng.random(len(batch)) < self._ratio) & extra.mask()[:, 0]
-        achieved, goals = _array(batch, self._achieved)[chosen], _array(extra, self._achieved)[chosen, 0]
+        rows = np.flatnonzero(chosen)
+        achieved = _array(batch, self._achieved).take(rows, 0)
+        goals = _array(extra, self._achieved)[:, 0].take(rows, 0)
+        changed = {}
         for name in ("obs", "next_obs"):
             desired = _array(batch, f"{name}.{self._desired}")
             if desired.shape[1:] != goals.shape[1:]:
@@ -70,20 +73,17 @@ class Hindsight(Unit):
                     f"Hindsight needs goals of one shape, but {self._achieved!r} has {goals.shape[1:]} "
                     f"and '{name}.{self._desired}' has {desired.shape[1:]}"
                 )
-        changed = {
-            name: batch[name] | {self._desired: _replaced(batch[name][self._desired], chosen, goals)}
-            for name in ("obs", "next_obs")
-        }
+            changed[name] = batch[name] | {self._desired: _replaced(desired, rows, goals)}
         if len(goals):
-            infos = _infos(batch, chosen)
+            infos = _infos(batch, rows)
             for name, function in self._functions.items():
                 old, new = _array(batch, name), np.asarray(function(achieved, goals, infos))
-                if new.size != old[chosen].size:
+                if new.size != len(rows) * old[0].size:
                     raise ConfigError(
                         f"compute_{name} must give a value for each of the {len(goals)} pairs of goals that "
                         f"it gets at once, got shape {new.shape}"
                     )
-                changed[name] = _replaced(old, chosen, new.reshape(old[chosen].shape))
+                changed[name] = _replaced(old, rows, new.reshape(-1, *old.shape[1:]))
         return batch.with_columns(**changed, relabelled=chosen)
 
 
@@ -103,15 +103,15 @@ def _array(batch: Batch, name: str) -> np.ndarray:
     return column
 
 
-def _replaced(old: np.ndarray, chosen: np.ndarray, new: np.ndarray) -> np.ndarray:
+def _replaced(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
     """The dtype stays, unless it is one of whole numbers that cannot hold the new values."""
     fits = old.dtype.kind not in "biu" or np.array_equal(new.astype(old.dtype), new)
     result = old.astype(old.dtype if fits else np.result_type(old, new))
-    result[chosen] = new
+    result[rows] = new
     return result
 
 
-def _infos(batch: Batch, chosen: np.ndarray) -> list[Any]:
+def _infos(batch: Batch, rows: np.ndarray) -> list[Any]:
     if "info" not in batch:
-        return [{} for _ in range(np.count_nonzero(chosen))]
-    return [record.get("info", {}) for record in batch.select(chosen).records()]
+        return [{} for _ in range(len(rows))]
+    return [record.get("info", {}) for record in batch.select(rows).records()]

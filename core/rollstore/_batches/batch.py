@@ -308,12 +308,13 @@ class Batch:
         return path or (name,)
 
     def _column(self, path: Path, fill: Any) -> Any:
+        own = self._set.columns.get(path)
+        if own is not None and own.kind != OBJECT and path not in self._set.ragged:
+            return own.values  # every record has it, so none has anything below it
         below = self._set.below(path)
         if below and path not in below:
             children = dict.fromkeys(other[len(path)] for other in below)
             return {child: self._column((*path, child), fill) for child in children}
-        if len(below) == 1 and below[path].kind != OBJECT and path not in self._set.ragged:
-            return below[path].values
         trimmed = {other[len(path) - 1 :]: column for other, column in below.items()}
         items = [record.get(path[-1], MISSING) for record in records_of(trimmed, self._set.length)]
         gaps = [index for index, item in enumerate(items) if item is MISSING]

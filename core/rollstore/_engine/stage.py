@@ -51,7 +51,9 @@ class Staging:
             return None
         if priority is not None and (type(priority) not in _NUMBERS or not 0 <= priority < 1e30):
             return None
-        if episode is not None and (episode := _episode_keys(episode, count)) is None:
+        if episode is not None and (
+            count > MOST_RECORDS // 4 or (episode := _episode_keys(episode, count)) is None
+        ):
             return None
         # Holding signals back would double the cost of a write. So a handler may run at any call below, and
         # use the buffer. `_busy` keeps it off the stage, and whatever else it does ends in a flush.

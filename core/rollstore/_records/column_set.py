@@ -1,5 +1,6 @@
 """Records as columns with their metadata: the form in which the core passes them around."""
 
+import functools
 from collections.abc import Callable, Container, Sequence
 from types import NoneType
 from typing import Any, Literal
@@ -166,8 +167,7 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
 
     def path_of(self, name: str) -> Path | None:
         """The field that a name means. Dots may lead into nested mappings, or be part of a key."""
-        prefixes = {path[:end] for path in self.columns for end in range(1, len(path) + 1)}
-        return min((path for path in prefixes if ".".join(path) == name), key=len, default=None)
+        return _path_of(tuple(self.columns), name) if isinstance(name, str) else None
 
     def below(self, path: Path) -> Columns:
         return {other: column for other, column in self.columns.items() if other[: len(path)] == path}
@@ -185,6 +185,12 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
         if column is not None and column.kind == OBJECT:
             mask |= np.array([item is None for item in column.values], bool)
         return mask
+
+
+@functools.lru_cache(maxsize=256)
+def _path_of(paths: tuple[Path, ...], name: str) -> Path | None:
+    prefixes = {path[:end] for path in paths for end in range(1, len(path) + 1)}
+    return min((path for path in prefixes if ".".join(path) == name), key=len, default=None)
 
 
 def no_records() -> ColumnSet:

@@ -1,5 +1,6 @@
 """What a unit asks the buffer for, and the checked form of that which engines run."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -48,6 +49,17 @@ class Plan:
     whole: Literal["groups", "episodes"] | None = None
     varied: str | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.steps, Mapping):
+            object.__setattr__(self, "steps", places_by_field("steps", self.steps))
+        elif self.steps is not None and not isinstance(self.steps, range):
+            object.__setattr__(self, "steps", places_of("steps", self.steps))
+        object.__setattr__(self, "extra", places_by_field("extra", self.extra) if self.extra else {})
+
+    def __hash__(self) -> int:
+        steps = frozenset(self.steps.items()) if isinstance(self.steps, Mapping) else self.steps
+        return hash((steps, frozenset(self.extra.items())))
+
 
 class Layout(NamedTuple):
     """Where some fields lie among the columns of `step_ids`."""
@@ -90,6 +102,7 @@ def places_by_field(name: str, given: Any) -> dict[str, tuple[Place, ...]]:
     return found
 
 
+@functools.lru_cache(maxsize=256)
 def compiled(plan: Plan, seeded: bool) -> Compiled:
     """Raises ConfigError for a bad plan. `seeded` says that the caller will want a seed with each batch."""
     if plan.whole is not None:
@@ -121,12 +134,12 @@ def _compiled_steps(plan: Plan, seeded: bool) -> Compiled:
     loads: list[Load] = []
     main = None
     if isinstance(plan.steps, Mapping):
-        main = _add_fields(places_by_field("steps", plan.steps), places, loads, extra=False)
+        main = _add_fields(plan.steps, places, loads, extra=False)
     elif plan.steps is not None:
         places += places_of("steps", plan.steps)
         main = Layout(tuple(range(len(places))), None)
         loads.append(Load(main.indices, None))
-    extra = _add_fields(places_by_field("extra", plan.extra), places, loads, True) if plan.extra else None
+    extra = _add_fields(plan.extra, places, loads, extra=True) if plan.extra else None
     offsets = [0, *(place for place in places if isinstance(place, int))]
     anchors = Anchors(
         -min(offsets),
@@ -139,10 +152,9 @@ def _compiled_steps(plan: Plan, seeded: bool) -> Compiled:
     return Compiled(Steps(anchors, tuple(places), tuple(loads), plan.steps is None, seeded), main, extra)
 
 
-def _add_fields(
-    by_field: dict[str, tuple[Place, ...]], places: list[Place], loads: list[Load], extra: bool
-) -> Layout:
+def _add_fields(given: Mapping[str, Places], places: list[Place], loads: list[Load], extra: bool) -> Layout:
     """Add all the places of these fields, and one load for the fields that have the same ones."""
+    by_field = {name: tuple(own) for name, own in given.items()}
     lists = list(dict.fromkeys(by_field.values()))
     within: dict[tuple[Place, ...], tuple[int, ...]]
     if len(lists) == 1:
@@ -174,14 +186,13 @@ def _offsets_first(key: tuple[Place, int]) -> tuple[bool, Place, int]:
     return isinstance(key[0], str), *key
 
 
-def _run_length(steps: Any) -> int:
+def _run_length(steps: Places | Mapping[str, Places] | None) -> int:
     """`n` if these are the steps `range(n)`, and otherwise 0."""
     if steps is None or isinstance(steps, Mapping):
         return 0
     if isinstance(steps, range):
         return len(steps) * (steps == range(len(steps)))
-    places = places_of("steps", steps)
-    return len(places) * (places == tuple(range(len(places))))
+    return len(steps) * (steps == tuple(range(len(steps))))
 
 
 _DEFAULTS = {each.name: getattr(Plan(), each.name) for each in fields(Plan)}

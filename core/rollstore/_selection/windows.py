@@ -46,6 +46,8 @@ class SpanSelection(Selection):
     def span(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the windows as [steps, n], and a mask of those that are not padding."""
         episodes, anchors = self.records.episodes, self._anchors
+        if not (anchors.before or anchors.after):
+            return rows[None], np.ones((1, len(rows)), bool)
         sides = [episodes.earlier(rows, anchors.before + 1), episodes.windows(rows, anchors.after + 1)]
         if anchors.pad == "always":
             sides = [self._up_to_a_gap(side) for side in sides]
@@ -64,7 +66,8 @@ class SpanSelection(Selection):
         if anchors.stride > 1:
             mask = mask & ((np.maximum(episodes.number[rows], 1).astype(np.int64) - 1) % anchors.stride == 0)
         if anchors.finished:
-            mask = mask & episodes.finished(rows)
+            mask = mask.copy()
+            mask[mask] = episodes.finished(rows[mask])
         if anchors.pad == "always" or not (anchors.before or anchors.after):
             return mask
         indices = np.flatnonzero(mask)
@@ -78,10 +81,12 @@ class SpanSelection(Selection):
         episodes, anchors = self.records.episodes, self._anchors
         if not change & (PRESENCE if anchors.priority == "first" else PRESENCE | PRIORITY):
             return rows
-        found = [episodes.with_earlier(rows, anchors.after), episodes.with_later(rows, anchors.before)]
-        if anchors.finished:
-            found.append(episodes.with_whole_episodes(rows))
-        return np.unique(np.concatenate(found))
+        found = [episodes.with_whole_episodes(rows) if anchors.finished else rows]
+        if anchors.after:
+            found.append(episodes.with_earlier(rows, anchors.after))
+        if anchors.before:
+            found.append(episodes.with_later(rows, anchors.before))
+        return found[0] if len(found) == 1 else np.unique(np.concatenate(found))
 
     def combine(self, column: TableColumn, anchors: np.ndarray, how: np.ufunc) -> np.ndarray:
         if column is not self.records.priority or self._anchors.priority == "first":

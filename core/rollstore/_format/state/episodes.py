@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ DERIVED_COLUMNS = ("intact", "step number")
 _NOT_YET, _ENDS_HERE = -1, -2
 # In place of the id of the previous step: there is none, or it was never written.
 _STARTS_HERE, _LOST = CLOSED, -2
+_NO_STEPS = (-1,)  # an id that is never found
 
 
 def _latest(marked: np.ndarray) -> np.ndarray:
@@ -100,6 +102,9 @@ class EpisodeLinks:
     def leave(self, rows: Rows) -> None:
         """An episode that loses a step is no longer intact."""
         self._stored.remove(rows)
+        if isinstance(rows, slice) and rows.start == self._table.first:  # no first step before them is left
+            self._intact.array()[rows] = False
+            return
         firsts = self._table.find(self.id_of[rows])
         if len(broken := firsts[self._intact.array().take(firsts)]):
             self._intact[broken] = False
@@ -144,31 +149,33 @@ class EpisodeLinks:
         return members
 
     def finished(self, rows: np.ndarray) -> np.ndarray:
-        """A mask of the rows whose episode has ended at a step that is stored, or that have no episode."""
-        episodes, indices = np.unique(self.id_of[rows], return_inverse=True)
+        """A mask of the living rows whose episode has ended at a stored step, or that have no episode."""
         stored = self._stored.current()
-        lasts = np.array([stored.get(episode, [-1])[-1] for episode in episodes.tolist()], np.int64)
-        return (self.following[self._table.find(lasts)] == _ENDS_HERE)[indices]  # type: ignore[no-any-return]
+        lasts = [stored.get(episode, _NO_STEPS)[-1] for episode in self.id_of[rows].tolist()]
+        return self.following[self._table.find(np.array(lasts, np.int64))] == _ENDS_HERE  # type: ignore[no-any-return]
 
     def with_whole_episodes(self, rows: np.ndarray) -> np.ndarray:
-        """These rows and, for each that ends an episode, all stored steps of that episode."""
-        ended, stored = self.id_of[rows[self.following[rows] == _ENDS_HERE]], self._stored.current()
-        steps = [np.array(stored[episode], np.int64) for episode in set(ended.tolist()) & stored.keys()]
-        return np.union1d(rows, self._table.find(np.concatenate(steps))) if steps else rows
+        """These rows and, for each that ends an episode, all its stored steps. Some may repeat."""
+        if not len(ended := rows[self.following[rows] == _ENDS_HERE]):
+            return rows
+        stored = self._stored.current()
+        steps = b"".join([stored[episode] for episode in set(self.id_of[ended].tolist()) & stored.keys()])
+        return np.concatenate([rows, self._table.find(np.frombuffer(steps, np.int64))])
 
     def among_stored(self, rows: np.ndarray, fractions: np.ndarray, from_own: bool) -> np.ndarray:
         """For each row, the step that lies this far through the stored steps of its episode.
 
         Fractions are below 1. `from_own` leaves out the steps before the row's own.
         """
-        stored, found = self._stored.current(), self._table.ids[rows].tolist()
-        wanted = zip(self.id_of[rows].tolist(), fractions.tolist(), strict=True)
-        for index, (episode, fraction) in enumerate(wanted):
-            if episode != NO_EPISODE:
-                steps = stored[episode]
-                start = bisect_left(steps, found[index]) if from_own else 0
-                found[index] = steps[start + int(fraction * (len(steps) - start))]
-        return self._table.find(np.array(found, np.int64))
+        episodes, ids = self.id_of[rows], self._table.ids[rows]
+        linked = np.flatnonzero(episodes != NO_EPISODE)
+        # `map` keeps these loops in C.
+        lists = list(map(self._stored.current().__getitem__, episodes[linked].tolist()))
+        starts = np.fromiter(map(bisect_left, lists, ids[linked].tolist()), np.int64) if from_own else 0
+        counts = np.fromiter(map(len, lists), np.int64) - starts
+        indices = starts + (fractions[linked] * counts).astype(np.int64)
+        ids[linked] = np.fromiter(map(getitem, lists, indices.tolist()), np.int64)
+        return self._table.find(ids)
 
     def earlier(self, rows: np.ndarray, length: int) -> np.ndarray:
         """Like `windows`, but backwards. The first step of an episode repeats."""

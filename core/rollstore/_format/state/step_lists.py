@@ -38,10 +38,16 @@ class StepLists:
     def current(self) -> "dict[int, array[int]]":
         """For each episode that has a stored step, the ids of those steps in order."""
         if self._lists is None:
-            self._lists = self._built()
+            self._lists, self._notes_left = self._built(), self._table.count + 1024
         lists = self._lists
-        for episode, ids in _by_episode(self._added).items():
-            lists.setdefault(episode, array("q")).extend(ids)
+        if not (self._added or self._removed):
+            return lists
+        for episodes, added in self._added:
+            for episode, step in zip(episodes.tolist(), added.tolist(), strict=True):
+                if episode in lists:
+                    lists[episode].append(step)
+                elif episode >= 0:
+                    lists[episode] = array("q", [step])
         for episode, ids in _by_episode(self._removed).items():
             steps = lists[episode]
             if len(ids) == len(steps):

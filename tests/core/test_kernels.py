@@ -92,3 +92,37 @@ def test_the_command_says_which_kernels_are_in_use(asked, in_use):
     command = [sys.executable, "-m", "rollstore", "backends", "--json"]
     output = subprocess.check_output(command, env=os.environ | {"ROLLSTORE_KERNELS": asked})
     assert json.loads(output)["kernels"] == in_use
+
+
+def test_the_kit_passes_on_the_twins():
+    command = [sys.executable, "-m", "rollstore", "check", "queue://"]
+    subprocess.run(command, env=os.environ | {"ROLLSTORE_KERNELS": "numpy"}, check=True)
+
+
+TRAINING = """
+import hashlib, numpy as np, rollstore
+from rollstore.units import NStep, Slices
+
+digest, rng = hashlib.sha256(), np.random.default_rng(0)
+with rollstore.open(capacity=40_000, on_full="evict", seed=7) as buffer:
+    steps = {"reward": rng.random(39_900), "terminated": rng.random(39_900) < 0.01}
+    buffer.write(rollstore.Batch(steps), episode=0, priority=rng.random(39_900))
+    for step in range(300):
+        buffer.write({"reward": np.float64(step), "terminated": np.bool_(step % 17 == 0)}, episode=0)
+        unit = [None, NStep(3, 0.9), Slices(4)][step % 3]
+        batch = buffer.sample(64, strategy=["uniform", "prioritized"][step % 2], unit=unit)
+        buffer.update_priorities(batch.ids, rng.lognormal(0, 3, 64))
+        for array in (batch.ids, batch.probabilities, batch.weights, batch["reward"]):
+            digest.update(array.tobytes())
+print(digest.hexdigest())
+"""
+
+
+def test_one_seed_gives_the_same_samples_on_both():
+    ours, twin = (
+        subprocess.check_output(
+            [sys.executable, "-c", TRAINING], env=os.environ | {"ROLLSTORE_KERNELS": asked}
+        )
+        for asked in ("", "numpy")
+    )
+    assert ours == twin and len(ours) == 65

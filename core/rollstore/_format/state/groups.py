@@ -166,17 +166,38 @@ class GroupTable:
         ids = [self.by_id[group_id].ids[:1] for group_id in self.ids_in(rows)]
         return self._table.find(np.concatenate([NO_ROWS, *ids]))
 
-    def member_ids(self, rows: np.ndarray, incomplete_too: bool) -> list[np.ndarray]:
-        """For each row that leads a group, the members; a record without a group is a group of one."""
-        ids = self._table.ids[rows]
-        members = []
-        for index, (record, group) in enumerate(zip(ids.tolist(), self.of(rows), strict=True)):
-            if group is None:
-                members.append(ids[index : index + 1])
-            else:
-                leads = group.ids[0] == record and (incomplete_too or not group.missing)
-                members.append(group.ids if leads else NO_ROWS)
-        return members
+    def led_by(self, rows: np.ndarray, incomplete_too: bool) -> dict[int, np.ndarray]:
+        """The members of the groups that these rows lead, by the row's index.
+
+        A record without a group is a group of one.
+        """
+        ids, group_ids = self._table.ids[rows], self.id_of[rows].tolist()
+        groups = {group_id: self.by_id[group_id] for group_id in set(group_ids) if group_id in self.by_id}
+        leaders = {
+            group_id: group.ids.item(0) if incomplete_too or not group.missing else None
+            for group_id, group in groups.items()
+        }
+        return {
+            index: groups[group_id].ids if group_id in groups else ids[index : index + 1]
+            for index, (record, group_id) in enumerate(zip(ids.tolist(), group_ids, strict=True))
+            if leaders.get(group_id, record) == record
+        }
+
+    def keys_and_sizes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of each row's group; None and 0 without one. Members are mostly together, so it goes by runs."""
+        group_ids = self.id_of[rows]
+        starts = np.ones(len(rows), bool)
+        starts[1:] = group_ids[1:] != group_ids[:-1]
+        groups, runs = list(map(self.by_id.get, group_ids[starts].tolist())), starts.cumsum() - 1
+        keys = np.fromiter([group and group.key for group in groups], object, len(groups))
+        return keys.take(runs), np.array([group.size if group else 0 for group in groups], np.int64).take(
+            runs
+        )
+
+    @property
+    def newest_size(self) -> int:
+        """A guess at the size of groups."""
+        return next(reversed(self.by_id.values())).size if self.by_id else 1
 
     def with_mates(self, rows: np.ndarray) -> np.ndarray:
         """These rows and the other members of their groups, in order."""

@@ -162,7 +162,8 @@ def older_than(records: Records, version: int, key: Hashable, depends_on: int, a
 
 
 class _SetSelection(Selection):
-    def _member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
+    def _member_ids(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        """By the index of the row, for those that may be anchors."""
         raise NotImplementedError
 
     def _vetoes(self, rows: np.ndarray) -> np.ndarray:
@@ -171,8 +172,8 @@ class _SetSelection(Selection):
     def all_members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows of all members, and for each the index of its anchor."""
         members = self._member_ids(anchors)
-        owners = np.repeat(np.arange(len(members)), [len(ids) for ids in members] or 0)
-        return self.records.table.find(np.concatenate([NO_ROWS, *members])), owners
+        owners = np.array(list(members), np.int64).repeat(list(map(len, members.values())) or 0)
+        return self.records.table.find(np.concatenate([NO_ROWS, *members.values()])), owners
 
     def eligible(self, rows: np.ndarray) -> np.ndarray:
         living = np.flatnonzero(self.records.table.alive[rows])
@@ -201,9 +202,42 @@ class GroupSelection(_SetSelection):
         super().__init__(records, filter)
         self.shape = ("groups", incomplete_too)
         self._incomplete_too = incomplete_too
+        self._found = NO_ROWS, NO_ROWS, NO_ROWS  # by `_first_ready`: anchors, members and sizes
 
-    def _member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
-        return self.records.groups.member_ids(rows, self._incomplete_too)
+    def _member_ids(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        return self.records.groups.led_by(rows, self._incomplete_too)
+
+    def _lowest_ids(self, most: int) -> np.ndarray:
+        subscription, is_plain = self.filter.subscription, self.shape == ("groups", False)
+        anchors = self._first_ready(subscription, most) if subscription and is_plain else None
+        return super()._lowest_ids(most) if anchors is None else anchors
+
+    def _first_ready(self, subscription: Subscription, most: int) -> np.ndarray | None:
+        """In a plain queue, the oldest groups are those of the first ready records, which needs no index."""
+        table, groups = self.records.table, self.records.groups
+        if not groups.in_use:
+            return subscription.oldest_ready(most)
+        if subscription.status.item(table.first) == DONE:
+            return None
+        ready = subscription.oldest_ready((most + len(groups.open)) * groups.newest_size)
+        found = list(map(groups.by_id.get, dict.fromkeys(groups.id_of[ready].tolist())))
+        complete = [group.ids for group in found if group and not group.missing][:most]
+        if not all(found) or not 0 < len(complete) == most:
+            return None
+        # A group that is partly done counts from its first member, wherever the rest are.
+        earlier = slice(table.first, int(ready[-1]))
+        if np.count_nonzero(table.alive[earlier] & (subscription.status[earlier] == DONE)):
+            return None
+        members = table.find(np.concatenate(complete))
+        if subscription.status.count(members, READY) < len(members):
+            return None
+        sizes = np.array(list(map(len, complete)))
+        anchors: np.ndarray = members.take(sizes.cumsum() - sizes)
+        self._found = anchors, members, sizes
+        return anchors
+
+    def members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._found[1:] if anchors is self._found[0] else super().members(anchors)
 
     def all_members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self.records.groups.in_use:
@@ -224,8 +258,8 @@ class EpisodeSelection(_SetSelection):
 
     shape = "episodes"
 
-    def _member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
-        return self.records.episodes.member_ids(rows)
+    def _member_ids(self, rows: np.ndarray) -> dict[int, np.ndarray]:
+        return {index: ids for index, ids in enumerate(self.records.episodes.member_ids(rows)) if len(ids)}
 
     def _vetoes(self, rows: np.ndarray) -> np.ndarray:
         return ~self.filter.wanted(rows)

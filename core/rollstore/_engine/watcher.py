@@ -22,6 +22,8 @@ class Watcher:
 
     def start(self, pause: float) -> None:
         """Look in `pause` seconds, unless the thread is running anyway."""
+        if threading.current_thread() is self._thread:  # or each look would at once ask for the next
+            return
         with self._lock:
             if self._thread is not None and not self.is_looking:
                 self._wanted.set()

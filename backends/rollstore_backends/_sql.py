@@ -210,6 +210,32 @@ class SqlBackend(GuardedBackend):
             return [*self._guard.page, (position, header)][:limit]
         return self.headers(start, limit)
 
+    def append_many(
+        self, known: tuple[int, bytes], entries: Sequence[tuple[bytes, Mapping[str, Chunk]]], limit: int
+    ) -> Page | None:
+        appends = (self.append, self.append_and_read, self.append_after)
+        if not all(method.__module__.startswith("rollstore_backends.") for method in appends):
+            return super().append_many(known, entries, limit)  # every write passes through a subclass's own
+        rows = [row for _, chunks in entries for row in self._rows(chunks)]
+        try:
+            with self._appending(rows, len(entries)) as (cursor, first):
+                if self._headers(cursor, known[0], 1) != [known]:
+                    raise LogChanged
+                added = [(position, header) for position, (header, _) in enumerate(entries, first)]
+                values = [{"buffer": self._buffer, "position": at, "header": header} for at, header in added]
+                statement = self._statement("add_header")
+                cursor.executemany(statement.sql, list(map(statement.parameters, values)))
+        except LogChanged:
+            return None
+        return [known, *added][:limit] if first == known[0] + 1 else self.headers(known[0], limit)
+
+    @contextlib.contextmanager
+    def _appending(self, rows: Sequence[Row], count: int) -> Iterator[tuple[Any, int]]:
+        """A transaction that has stored these chunks and excludes other appends, and its first position."""
+        with self._writing() as cursor:
+            self._add_chunks(cursor, rows)
+            yield cursor, self._newest(cursor) + 1
+
     def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
         if not self._has_tables():
             return []

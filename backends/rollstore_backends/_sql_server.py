@@ -6,14 +6,14 @@ Each backend takes the lock and commits in one request, so that a client that st
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
 from rollstore_backends._options import TIMEOUT, seconds
 from rollstore_backends._server_urls import check_server_url
-from rollstore_backends._sql import SqlBackend, key_column, table, value_column
+from rollstore_backends._sql import Row, SqlBackend, key_column, table, value_column
 
 _DESTROY_SECONDS = 600.0
 
@@ -67,6 +67,16 @@ class SqlServerBackend(SqlBackend):
         except BaseException:
             self._disconnect()
             raise
+
+    @contextlib.contextmanager
+    def _appending(self, rows: Sequence[Row], count: int) -> Iterator[tuple[Any, int]]:
+        with self._cursor() as cursor:
+            cursor.execute(self._begin)
+            self._add_chunks(cursor, rows)  # before the buffer's row is locked
+            values = (count, self._buffer)
+            cursor.execute("UPDATE rollstore_buffers SET newest = newest + %s WHERE buffer = %s", values)
+            yield cursor, self._newest(cursor) + 1
+            cursor.execute("COMMIT")
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None

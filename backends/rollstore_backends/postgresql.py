@@ -201,12 +201,21 @@ class PostgreSQLBackend(SqlServerBackend):
         self, cursor: Any, statement: str, values: _sql.Row, requests: Sequence[Sequence[_sql.Row]]
     ) -> Any:
         cursor.execute(self._begin)
-        for rows in filter(None, requests):
-            self._send(cursor, _ADD_CHUNKS.format(only_if=""), values, rows)
+        self._add_chunks(cursor, [row for rows in requests for row in rows])
         values = {**values, "keys": [], "data": [], "has_chunks_to_undo": any(requests)}
         # With its values written into the text, the statement that locks can share a request with COMMIT.
         with psycopg.ClientCursor(cursor.connection) as text:
             return text.execute(f"{statement}; COMMIT", values).fetchone()
+
+    def _add_chunks(self, cursor: Any, rows: Sequence[_sql.Row]) -> None:
+        for some in filter(None, _in_requests(rows)):
+            self._send(cursor, _ADD_CHUNKS.format(only_if=""), {"buffer": self._buffer}, some)
+
+    @contextlib.contextmanager
+    def _appending(self, rows: Sequence[_sql.Row], count: int) -> Iterator[tuple[Any, int]]:
+        with super()._appending(rows, count) as (cursor, first):
+            yield cursor, first
+        cursor.execute(f"NOTIFY {self._channel}")
 
     def _send(self, cursor: Any, statement: str, values: _sql.Row, rows: Sequence[_sql.Row]) -> Any:
         keys, data = [row["chunk"] for row in rows], [row["data"] for row in rows]

@@ -62,11 +62,8 @@ def test_a_config_changes_only_the_storage_and_its_buffer_is_untouched(kind, new
 
 
 @pytest.mark.parametrize("kind", ["queue", "duckdb", "jsonl-s3"])
-def test_storage_that_processes_cannot_share_points_to_ray(kind, new_storage, tmp_path):
-    process = run_demo("--storage", config_file(tmp_path, new_storage(kind)))
-    assert (process.returncode, process.stdout) == (1, "")
-    assert "--ray" in process.stderr
-    assert "Traceback" not in process.stderr
+def test_storage_that_processes_cannot_share_is_served(kind, new_storage, tmp_path):
+    short_run("--storage", config_file(tmp_path, new_storage(kind)))
 
 
 def test_with_ray_it_runs_in_memory_and_leaves_no_actor():

@@ -8,7 +8,18 @@ from pathlib import Path
 from tests.benchmarks import report
 from tests.support.ray_cluster import keep_on_loopback
 
-PARTS = ["loops", "replay", "queues", "through_ray", "memory", "importing", "scaling", "updates", "release"]
+PARTS = [
+    "loops",
+    "replay",
+    "queues",
+    "through_ray",
+    "serving",
+    "memory",
+    "importing",
+    "scaling",
+    "updates",
+    "release",
+]
 
 
 def main():

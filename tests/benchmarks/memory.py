@@ -21,7 +21,8 @@ def _growth_while_filling(kind):
 
 
 def _growth_while_sampling(path, cache_bytes):
-    with rollstore.open(path, cache_bytes=cache_bytes) as buffer:
+    # Pages of a mapped file would count, although they are the system's own cache.
+    with rollstore.open(path, cache_bytes=cache_bytes, options={"mmap_bytes": 0}) as buffer:
         before = peak_megabytes()
         for _ in range(60):
             check_columns(buffer.sample(256), small)

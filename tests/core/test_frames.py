@@ -100,7 +100,7 @@ def test_the_frames_of_evicted_steps_are_used_again(opened):
     for step in steps(200):
         buffer.write(step)
     (pool,) = buffer._handle.engine.replica.payloads._framed._arrays.values()
-    assert len(pool.holder.rows) <= 16
+    assert len(pool.holder.rows) <= 20
 
 
 @pytest.mark.parametrize("axis", [0, -1])

@@ -291,6 +291,11 @@ class Counting(SQLiteBackend):
         Counting.loaded += sum(len(chunk.to_bytes("")) for chunk in chunks if chunk)
         return chunks
 
+    def load_ranges(self, ranges):
+        found = super().load_ranges(ranges)
+        Counting.loaded += sum(map(len, found.values()))
+        return found
+
     def append_after(self, known, header, chunks, limit):
         Counting.stored += len(header) + sum(len(chunk.to_bytes("")) for chunk in chunks.values())
         return super().append_after(known, header, chunks, limit)

@@ -7,6 +7,7 @@ import numpy as np
 from rollstore._payloads.framed_pools import FramedPools
 from rollstore._payloads.pools import NOT_HELD, Pools
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import OBJECT
 from rollstore._records.frames import Framing
 from rollstore._records.sizes import measure
 from rollstore._tables.table import Rows, Table, listed
@@ -44,6 +45,25 @@ class Cache:
 
     def take(self, rows: np.ndarray, fields: Container[str] | None) -> ColumnSet:
         return (self._framed or self.pools).take(rows, fields)
+
+    def take_around(
+        self, rows: np.ndarray, fields: Container[str] | None, lacking: np.ndarray, theirs: ColumnSet
+    ) -> ColumnSet | None:
+        """With `theirs` at the few indices that it lacks, which is quicker than a join; or None."""
+        if self._framed or 2 * len(lacking) > len(rows):
+            return None
+        slots = self.pools.slot.array().take(rows)
+        held = int(slots.argmax())
+        rows = rows.copy()
+        rows[lacking], slots[lacking] = rows[held], slots[held]
+        batch = self.pools.take(rows, fields, slots)
+        if batch.columns.keys() != theirs.columns.keys():
+            return None
+        for path, column in batch.columns.items():
+            if column.kind == OBJECT or column.layout() != theirs.columns[path].layout():
+                return None
+            column.values[lacking] = theirs.columns[path].values
+        return batch
 
     def keep(self, rows: np.ndarray, batch: ColumnSet, framing: Framing | None) -> bool:
         """Take distinct rows that it lacks, and return whether they fitted."""

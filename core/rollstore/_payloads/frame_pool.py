@@ -1,5 +1,7 @@
 """Frames in memory, each once. The pool knows their numbers, and a holder has their bytes."""
 
+import contextlib
+import mmap
 from array import array
 from typing import Generic, Protocol, TypeVar
 
@@ -9,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 from rollstore._format.compression import compressed, decompressed, fill_from
 from rollstore._records.frames import Frames
 
+_HUGE_PAGE = 2 << 20
 _BOOKKEEPING_BYTES = 128  # about what the pool itself needs for a frame
 
 
@@ -29,12 +32,30 @@ class FrameArray:
     def __init__(self, frame_bytes: int) -> None:
         self.rows = np.empty((0, frame_bytes), np.uint8)
         self.nbytes = 0
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+
+    def _grow(self) -> None:
+        """How many frames the records will share is unknown. A map can grow without a second copy."""
+        count, frame_bytes = self.rows.shape
+        size = (count + count // 4 + 1) * frame_bytes
+        size += -size % (_HUGE_PAGE if size > _HUGE_PAGE else mmap.PAGESIZE)
+        self.rows = np.empty((0, frame_bytes), np.uint8)  # a map that has a view cannot move
+        try:
+            self._memory.resize(size)
+        except (BufferError, SystemError):  # only Linux can resize one
+            old, self._memory = self._memory, mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            self._memory.write(old)
+        finally:
+            count = len(self._memory) // frame_bytes
+            self.rows = np.frombuffer(self._memory, np.uint8, count * frame_bytes).reshape(count, frame_bytes)
+        with contextlib.suppress(AttributeError, OSError):
+            self._memory.madvise(
+                mmap.MADV_HUGEPAGE
+            )  # as NumPy asks for its arrays; it saves a fifth of a read
 
     def put(self, number: int, frame: bytes) -> None:
         if number == len(self.rows):
-            # How many frames the records will share is unknown, so it grows in small steps. The system
-            # moves a large array without copying it. No view of it outlives a call.
-            self.rows.resize((number + number // 256 + 1, len(frame)), refcheck=False)
+            self._grow()
         self.rows[number].data[:] = frame
         self.nbytes += len(frame)
 

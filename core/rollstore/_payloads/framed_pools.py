@@ -81,7 +81,9 @@ class FramedPools:
     def _assembled(self, column: Column, out: np.ndarray | None) -> Column:
         if column.values.dtype == _REFERENCE:
             numbers = column.values.view(np.int32)
-            if len(numbers) and not np.count_nonzero(numbers[:, 0] != numbers[0, 0]):
+            if len(numbers) and (
+                len(self._forms) == 1 or not np.count_nonzero(numbers[:, 0] != numbers[0, 0])
+            ):
                 form, pool = self._forms[numbers.item(0)]
                 return Column(ARRAY, form.assemble(numbers[:, 1:], pool.holder, out))
         elif column.kind != OBJECT:

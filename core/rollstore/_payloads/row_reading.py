@@ -89,8 +89,8 @@ class RowReader:
             chosen = np.array([chunk is not None and chunk.shape is shape for chunk in chunks])
             while chosen.any():
                 own: list[Any] = list(itertools.compress(chunks, chosen.tolist()))
-                places = np.flatnonzero(chosen.repeat(counts))
-                owners = np.repeat(np.arange(len(own)), counts[chosen])
+                places = chosen.repeat(counts).nonzero()[0]
+                owners = np.arange(len(own)).repeat(counts[chosen])
                 try:
                     records = self._records(own, owners, wanted.inside[places], fields)
                 except _Unreadable as unreadable:
@@ -126,14 +126,16 @@ class RowReader:
                 break
         return heads
 
-    def _load(self, chunks: list[_Chunk], owners: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> bytes:
-        """These ranges, joined. `owners` ascends, and gives the chunk of each."""
-        bounds, begins, ends = bounds_of_runs(owners), starts.tolist(), (starts + sizes).tolist()
-        firsts, spans = bounds[:-1], itertools.pairwise(bounds.tolist())
+    def _load(self, chunks: list[_Chunk], owners: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> bytes:
+        """These ranges, joined. Each row of them has one chunk, which `owners` gives in ascending order."""
+        bounds, begins, ends = bounds_of_runs(owners), starts.ravel().tolist(), stops.ravel().tolist()
+        firsts, edges = bounds[:-1], bounds * (len(begins) // len(owners))
+        spans = itertools.pairwise(edges.tolist())
         keys = [chunks[owner].key for owner in owners[firsts].tolist()]
         ranges = {key: (begins[a:b], ends[a:b]) for key, (a, b) in zip(keys, spans, strict=True)}
         found = self._caller.call(self._backend.load_ranges, ranges)
-        pieces, expected = [found.get(key, b"") for key in keys], np.add.reduceat(sizes, firsts).tolist()
+        pieces = [found.get(key, b"") for key in keys]
+        expected = np.add.reduceat((stops - starts).ravel(), edges[:-1]).tolist()
         if (lengths := list(map(len, pieces))) != expected:
             raise _Unreadable(itertools.compress(keys, np.not_equal(lengths, expected)))
         return b"".join(pieces)
@@ -141,7 +143,7 @@ class RowReader:
     def _pieces(
         self, chunks: list[_Chunk], owners: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> list[memoryview]:
-        data = memoryview(self._load(chunks, owners, starts, sizes))
+        data = memoryview(self._load(chunks, owners, starts, starts + sizes))
         return [data[start:stop] for start, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])]
 
     def _records(
@@ -173,7 +175,7 @@ class RowReader:
         own = np.frombuffer(b"".join([chunk.seed_and_starts for chunk in chunks]), np.int64)
         own = own.reshape(len(chunks), -1)[owners]
         starts = own[:, 1:] + inside[:, None] * widths
-        data = self._load(chunks, owners.repeat(len(widths)), starts.ravel(), np.tile(widths, len(owners)))
+        data = self._load(chunks, owners, starts, starts + widths)
         checked = np.frombuffer(data, np.uint8).reshape(len(owners), -1)
         checksums, rows = checked[:, :CHECKSUM_BYTES].view("<u4")[:, 0], checked[:, CHECKSUM_BYTES:]
         _refuse(chunks, owners, checksums != row_checksums.row_checksums(rows, own[:, 0], inside))

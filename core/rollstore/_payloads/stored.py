@@ -107,11 +107,13 @@ class StoredPayloads(Payloads):
         if (batch := cache.take_all(rows, fields)) is not None:
             return batch
         parts, indices, is_read = [], [], np.zeros(len(rows), bool)
-        wanted = np.flatnonzero(cache.lacks(rows))
+        wanted = cache.lacks(rows).nonzero()[0]
         for among, records in self._single_rows(layer, rows[wanted], fields, keep):
             parts.append(records)
             indices.append(wanted[among])
             is_read[indices[-1]] = True
+            if len(among) == len(wanted) and (batch := cache.take_around(rows, fields, indices[0], records)):
+                return batch
         wanted = wanted[~is_read[wanted]]
         for located, chunk in self.loaded(locate(self._state, rows[wanted], layer) if len(wanted) else []):
             own = wanted[located.among]

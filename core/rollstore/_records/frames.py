@@ -64,11 +64,13 @@ class Form(NamedTuple):
         """
         stacks = out
         if stacks is None or self.axis:
-            shape = list(self.shape)
-            shape.insert(0, shape.pop(self.axis or 0))
+            axis, shape = self.axis, self.shape
+            shape = (shape[axis], *shape[:axis], *shape[axis + 1 :]) if axis else shape
             stacks = np.empty((len(numbers), *shape), named_dtype(self.dtype))
-        frames.fill(numbers.ravel(), stacks.view(np.uint8).reshape(-1, self.frame_bytes))
-        values = np.moveaxis(stacks, 1, self.axis + 1) if self.axis else stacks
+        frames.fill(numbers.ravel(), stacks.view(np.uint8).reshape(numbers.size, -1))
+        values = stacks
+        if self.axis:
+            values = stacks.transpose(0, *range(2, self.axis + 2), 1, *range(self.axis + 2, stacks.ndim))
         if out is None or out is values:
             return values
         out[...] = values

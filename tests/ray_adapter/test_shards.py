@@ -178,6 +178,13 @@ def test_stale_records_are_dropped_in_every_shard(buffer):
     assert len(buffer) == 0
 
 
+def test_max_uses_holds_across_shards(buffer):
+    buffer.reconfigure(max_uses=2)
+    write_singly(buffer, 6)
+    drawn = [n for _ in range(3) for n in numbers_of(buffer.sample(4, timeout=0))]
+    assert (Counter(drawn), len(buffer)) == (dict.fromkeys(range(6), 2), 0)
+
+
 def test_what_cannot_hold_with_shards_is_refused(buffer, tmp_path):
     class Mine:
         def pick(self, candidates, n, rng):
@@ -187,7 +194,6 @@ def test_what_cannot_hold_with_shards_is_refused(buffer, tmp_path):
         return lambda: rollstore.open(target, name="other", wrap_in_ray=True, shards=2, **settings)
 
     for call in (
-        open_other("queue://", max_uses=2),
         open_other("queue://", capacity=1),
         open_other(tmp_path / "buffer.duckdb"),
         lambda: buffer.reconfigure(samples_per_insert=2),

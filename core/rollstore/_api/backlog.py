@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import os
-import secrets
 import time
 from collections import deque
 from typing import Any
@@ -24,6 +23,7 @@ from rollstore._base.errors import (
 from rollstore._base.logs import logger
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._batches.intake import WriteOptions
+from rollstore._format.state.recent_keys import own_key
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.sizes import total_bytes
 
@@ -47,7 +47,7 @@ class Backlog:
         self._attempts: dict[Any, int] = {}
         self._due = 0.0
         self._failure: RollstoreError | None = None
-        self._in_doubt: tuple[int, int] | None = None  # how many writes were sent, and their key
+        self._in_doubt: tuple[int, str] | None = None  # how many writes were sent, and their key
         self.active = False
         self._process = os.getpid()
 
@@ -116,7 +116,7 @@ class Backlog:
 
     def _send(self, count: int, timeout: float) -> Steps[None]:
         """After a cancellation or a BackendError they may have landed, so they go with the same key."""
-        count, key = self._in_doubt = self._in_doubt or (count, secrets.randbits(63))
+        count, key = self._in_doubt = self._in_doubt or (count, own_key())
         try:
             yield from self.handle.write(_joined(list(itertools.islice(self._writes, count))), key, timeout)
         except (FullError, WaitTimeoutError, RecordError, EndedError):

@@ -19,12 +19,11 @@ def share_of(settings: Mapping[str, Any], shards: int) -> dict[str, Any]:
     shares = dict(settings)
     if shards == 1:
         return shares
-    for name in ("max_uses", "samples_per_insert"):
-        if settings.get(name):
-            raise ConfigError(
-                f"{name} cannot hold with shards={shards}, since it needs one count of all samples: "
-                "leave one of the two out"
-            )
+    if settings.get("samples_per_insert"):
+        raise ConfigError(
+            f"samples_per_insert cannot hold with shards={shards}, since it needs one count of all samples: "
+            "leave one of the two out"
+        )
     for name in filter(settings.get, DIVIDED):
         shares[name] = settings[name] // shards or None
         if shares[name] is None and name != "min_size":

@@ -285,6 +285,14 @@ class Reading:
 
     def deliver_sample(self, read: Read, selection: Selection, picks: Picks) -> ColumnSet:
         """Load the picks and count their use. May raise RecordsRemoved."""
+        batch = self.load_sample(read, selection, picks)
+        shared = self._replica.state.settings.shares_samples
+        if shared and self._session.count(entries.Use(read.n, batch.metadata("ids").copy())) != 0:
+            raise RecordsRemoved
+        return batch
+
+    def load_sample(self, read: Read, selection: Selection, picks: Picks) -> ColumnSet:
+        """As `deliver_sample`, but it leaves to the caller the uses that count for all handles."""
         shared = self._replica.state.settings.shares_samples
         rows, unit_sizes = selection.members(picks.anchors)
         rng = self.rng if read.seed is None else np.random.default_rng([read.seed, 1])
@@ -296,8 +304,6 @@ class Reading:
         if shared:
             _, indices, times = np.unique(rows, return_inverse=True, return_counts=True)
             batch.meta.uses = batch.metadata("uses") + times[indices]
-            if self._session.count(entries.Use(read.n, batch.metadata("ids").copy())) != 0:
-                raise RecordsRemoved
         return batch
 
     def _count_own_uses(self, rows: np.ndarray) -> None:

@@ -21,7 +21,7 @@ from rollstore._format.entries_2 import extended
 from rollstore._format.notes import notes_on
 from rollstore._format.rules import room, writes
 from rollstore._format.settings import Settings
-from rollstore._format.state.state import Outcome, Refusal
+from rollstore._format.state.state import Outcome, Refusal, State
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.flags import episode_ends
 from rollstore._records.sizes import total_bytes
@@ -53,6 +53,13 @@ def write_entry(
     return entry
 
 
+def sparing_users_keys(entry: entries.Write, state: State) -> entries.Write:
+    """The entry upgrades the buffer if format 1 would soon forget a user's key in favour of an own one."""
+    if entry.key is None or max(state.format, entry.needs_format()) > 1:
+        return entry
+    return extended(entry) if state.recent_keys.needs_two_windows(entry.key) else entry
+
+
 class Writing:
     def __init__(self, session: Session) -> None:
         self._session, self._replica = session, session.replica
@@ -65,6 +72,7 @@ class Writing:
             with session:
                 session.run_timers()
                 session.register_again()
+                entry = sparing_users_keys(entry, self._replica.state)
                 sequence, outcome = session.commit(entry, batch)
             if outcome == Refusal.PARKED:
                 deadline = deadline or Deadline(timeout)

@@ -15,6 +15,7 @@ from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Part
 from rollstore._format.state.episodes import DERIVED_COLUMNS
 from rollstore._format.state.groups import Group
 from rollstore._format.state.open_episodes import OpenEpisodes
+from rollstore._format.state.recent_keys import RecentKeys
 from rollstore._format.state.state import EntryId, HandleState, Holding, State, Stream, Totals
 from rollstore._format.state.subscriptions import WAITING, Marks
 from rollstore._format.state.validity import check_state
@@ -102,7 +103,7 @@ def dump(state: State) -> bytes:
         **{name: getattr(state, name) for name in _COPIED},
         handles=dict(state.handles.items()),
         parked=list(state.parked.items()),
-        recent_keys=list(state.recent_keys.items()),
+        recent_keys=state.recent_keys.in_order(),
         records=_dump_table(records.table),
         chunks=_dump_table(state.chunks.runs.table),
         counts=(records.count, records.bytes, records.consumed),
@@ -139,7 +140,7 @@ def _state_of(image: _Image) -> State:
         setattr(state, name, getattr(image, name))
     state.handles = OrderedDict(image.handles)
     state.parked = dict(image.parked)
-    state.recent_keys = OrderedDict(image.recent_keys)
+    state.recent_keys = RecentKeys(image.recent_keys)
     records, groups = state.records, state.records.groups
     entries.require(image.subscriptions.keys() == set(image.settings.subscriptions), "subscriptions")
     records.configure(image.settings)

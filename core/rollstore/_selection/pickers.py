@@ -44,9 +44,11 @@ class RandomPicker(Picker, frozen=True):
     def merge_keys(self, source: Source, picks: Picks, ids: np.ndarray) -> Keys:
         """Give every unit a random time, exponential with its mass as the rate. The units in order of time
         are then a draw without replacement, also across shards. The picks were drawn in that order, so each
-        comes after the one before by a time whose rate is the mass that was still left."""
+        comes after the one before by a time whose rate is the mass that was still left. A unit that has uses
+        left keeps its mass."""
         odds = np.broadcast_to(np.asarray(picks.probabilities), len(ids))
-        left = self.masses(source)[0] * np.maximum(1 - odds.cumsum() + odds, np.maximum(odds, 1e-300))
+        spent = odds * source.last_uses(picks.anchors)
+        left = self.masses(source)[0] * np.maximum(1 - spent.cumsum() + spent, np.maximum(odds, 1e-300))
         with np.errstate(over="ignore", divide="ignore"):
             return (source.rng.exponential(size=len(ids)) / left).cumsum(), ids
 

@@ -51,6 +51,15 @@ class Source(msgspec.Struct):
         shared = self.selection.combine(self.selection.records.uses, anchors, np.maximum)
         return shared.astype(np.int64) + self.selection.combine(self.own_uses, anchors, np.maximum)  # type: ignore[no-any-return]
 
+    def last_uses(self, anchors: np.ndarray) -> np.ndarray:
+        """For each of a series of draws, whether its unit could not be drawn again after it."""
+        if self.distinct or self.allowance is None:
+            return np.full(len(anchors), self.distinct)
+        order = np.argsort(anchors, kind="stable")
+        earlier = np.empty_like(order)
+        earlier[order] = np.arange(len(order)) - anchors[order].searchsorted(anchors[order])
+        return earlier + 1 >= self.allowance(anchors)
+
     def draw(self, tree: SumTree, n: int) -> np.ndarray:
         """Leaves in proportion to their mass; fewer than `n` only if they are used up."""
         if not self.distinct and self.allowance is None:

@@ -15,6 +15,7 @@ from rollstore._records.column_set import ColumnSet
 from rollstore._selection.decision import Status, least_units
 from rollstore._selection.picking import Picker, Picks, Source
 from rollstore._selection.read import Read
+from rollstore._sharding import uses
 
 
 class RankedPicks(NamedTuple):
@@ -33,6 +34,7 @@ class ShardStatus(NamedTuple):
     picks: RankedPicks | None = None
     mass: float = 0.0  # for a random strategy, of all units and of the lightest
     least_mass: float = np.inf
+    limits_uses: bool = False
 
 
 class Chosen(Picker, frozen=True):
@@ -59,31 +61,40 @@ class Survey(Command[ShardStatus]):
         if not status.available:
             return ShardStatus(status)
         source = engine.reading.source(read, selection, status.available)
-        if read.may_repeat:
+        limits_uses = source.allowance is not None
+        if read.may_repeat and not limits_uses:
             return ShardStatus(status, None, *picker.masses(source))
-        picks = picker.pick(source, min(read.n, status.available))
+        picks = picker.pick(source, read.n if read.may_repeat else min(read.n, status.available))
         ids = selection.records.table.ids[picks.anchors]
         odds = None if picks.probabilities is None else np.broadcast_to(picks.probabilities, len(ids))
         lengths = unit_lengths(selection, picks.anchors, dict(read.budget)) if read.budget else None
         ranked = RankedPicks(*picker.merge_keys(source, picks, ids), ids, odds, picks.weights, lengths)
-        return ShardStatus(status, ranked, *picker.masses(source))
+        return ShardStatus(status, ranked, *picker.masses(source), limits_uses)
 
 
 class Draw(Command[ColumnSet | None]):
     """A shard's part of a sample, whatever `min_size` is: the client has checked that for the whole."""
 
     read: Read
+    token: int | None = None  # under `max_uses`, that of the hold on its uses
 
     def run(self, engine: LocalEngine) -> ColumnSet | None:
         read, reading = self.read, engine.reading
         engine.session.catch_up()
         selection, status = reading.survey(read)
         status.min_size = 0
-        if least_units(read, status, last_try=False):
+        if (self.token is None) != (engine.settings.max_uses is None):  # reconfigured since the survey
+            return None
+        if status.available if self.token is not None else least_units(read, status, last_try=False):
             with contextlib.suppress(RecordsRemoved):
                 picks = read.picker.pick(reading.source(read, selection, status.available), read.n)
-                if len(picks.anchors) == read.n:
+                if len(picks.anchors) < read.n:
+                    return None
+                if self.token is None:
                     return reading.deliver_sample(read, selection, picks)
+                batch = reading.load_sample(read, selection, picks)
+                if uses.hold(engine.replica, self.token, batch.metadata("ids").copy()):
+                    return batch
         return None
 
 

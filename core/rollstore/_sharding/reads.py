@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import secrets
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from rollstore._base.errors import ConfigError, EndOfStream, RollstoreError, WaitTimeoutError, WriterLostError
-from rollstore._base.waiting import Deadline, Steps
+from rollstore._base.waiting import Deadline, Steps, run
 from rollstore._engine.interface import Found
 from rollstore._format.state.budgets import fitting
 from rollstore._records.column_set import ColumnSet, no_records
@@ -19,6 +20,7 @@ from rollstore._selection.read import Read
 from rollstore._service.remote import RemoteEngine
 from rollstore._sharding.commands import Chosen, Draw, ShardStatus, Survey
 from rollstore._sharding.fanout import interleaved, polling_pauses, together
+from rollstore._sharding.uses import LetGo, Spend
 
 ShardLeases = tuple[tuple[int, Any], ...]
 """A lease: the shards that it has records from, each with its own lease."""
@@ -42,7 +44,7 @@ class ShardedReading:
             status = combined([shard.status for shard in shards])
             if read.budget and status.available:
                 status.fills_budget = _winners(shards, read)[1]
-            if least_units(read, status, last_try):
+            if least_units(read, status, last_try) and _has_enough_uses(shards, read):
                 found = yield from (self._claim if read.leasing else self._draw)(read, shards)
                 if found is not None:  # or else another reader was faster
                     return found
@@ -52,25 +54,38 @@ class ShardedReading:
 
     def _draw(self, read: Read, shards: list[ShardStatus]) -> Steps[Found | None]:
         rng = self._rng if read.seed is None else np.random.default_rng(read.seed)
-        if read.may_repeat:
+        token = secrets.randbits(63) if any(shard.limits_uses for shard in shards) else None
+        if read.may_repeat and token is None:
             masses = np.array([shard.mass for shard in shards])
             owners = rng.choice(len(shards), read.n, p=masses / masses.sum())
         else:
             owners = _winners(shards, read)[0]
         counts, seeds = _counts(owners), rng.integers(2**62, size=len(shards)).tolist()
-        parts = yield from together(
-            self._shards[shard].connection.call(
-                Draw(
-                    msgspec.structs.replace(
-                        read, n=count, seed=seeds[shard], picker=_picker(read, shards[shard], count)
-                    )
+
+        def draw(shard: int, count: int) -> Steps[ColumnSet | None]:
+            picker = _picker(read, shards[shard], count)
+            part = msgspec.structs.replace(read, n=count, seed=seeds[shard], picker=picker)
+            return self._shards[shard].connection.call(Draw(part, token))
+
+        is_held = token is not None
+        try:
+            drawn = yield from together(draw(shard, count) for shard, count in counts.items())
+            parts = {shard: part for shard, part in zip(counts, drawn, strict=True) if part is not None}
+            if len(parts) < len(counts):
+                return None
+            if token is not None:
+                spent = yield from together(
+                    self._shards[shard].connection.call(Spend(token, part.metadata("ids"), counts[shard]))
+                    for shard, part in parts.items()
                 )
-            )
-            for shard, count in counts.items()
-        )
-        if any(part is None for part in parts):
-            return None
-        return Found(None, _merged(dict(zip(counts, parts, strict=True)), owners, shards, read))
+                is_held = False
+                if not all(spent):
+                    return None
+            return Found(None, _merged(parts, owners, shards, read))
+        finally:
+            if token is not None and is_held:
+                with contextlib.suppress(RollstoreError):
+                    run(together(self._shards[shard].connection.call(LetGo(token)) for shard in counts))
 
     def _claim(self, read: Read, shards: list[ShardStatus]) -> Steps[Found | None]:
         """All the units, or none."""
@@ -100,6 +115,12 @@ class ShardedReading:
                     self._shards[shard].give_back(lease, "unseen", 0)
 
 
+def _has_enough_uses(shards: list[ShardStatus], read: Read) -> bool:
+    if not any(shard.limits_uses for shard in shards):
+        return True
+    return sum(len(shard.picks.ids) for shard in shards if shard.picks is not None) >= read.n
+
+
 def _counts(owners: np.ndarray) -> dict[int, int]:
     return {shard: count for shard, count in enumerate(np.bincount(owners).tolist()) if count}
 
@@ -107,7 +128,9 @@ def _counts(owners: np.ndarray) -> dict[int, int]:
 def _picker(read: Read, shard: ShardStatus, count: int) -> Picker:
     """The shard's own picks where new ones would skew the odds, or might not fit the budget."""
     picks = shard.picks
-    return Chosen(picks, count) if picks and (picks.weights is not None or read.budget) else read.picker
+    if picks and (picks.weights is not None or shard.limits_uses or read.budget):
+        return Chosen(picks, count)
+    return read.picker
 
 
 def _winners(shards: list[ShardStatus], read: Read) -> tuple[np.ndarray, bool]:

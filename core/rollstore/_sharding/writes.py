@@ -13,6 +13,7 @@ import numpy as np
 from rollstore._base.errors import ConfigError, FullError, RecordError, RollstoreError, WaitTimeoutError
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._format.rules.room import Usage
+from rollstore._format.state.recent_keys import is_own
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.flags import episode_ends
 from rollstore._records.numbering import whole_ids
@@ -44,14 +45,16 @@ class ShardedWriting:
     def write(
         self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float
     ) -> Steps[np.ndarray]:
-        if key is not None and batch.meta.episode_keys is not None:
+        has_episodes = batch.meta.episode_keys is not None
+        # Only this handle repeats an own key, and it knows where its open episodes are.
+        if key is not None and has_episodes and not is_own(key):
             raise ConfigError(
                 f"with shards, a write cannot have both key and episode: a repeat might go to another shard."
                 f"{_NOTHING_WRITTEN}"
             )
         with self._lock:
             owners = self._owners(batch, sizes, key)
-            before = self._route_episodes(batch, owners) if batch.meta.episode_keys is not None else {}
+            before = self._route_episodes(batch, owners, key) if has_episodes else {}
         try:
             if (owners != owners[0]).any():
                 return (yield from self._write_parts(batch, sizes, key, timeout, owners))
@@ -61,6 +64,8 @@ class ShardedWriting:
             return (yield from self._write_to(shard, batch, sizes, key, timeout))
         except BaseException:
             with self._lock:  # the step that ends an episode may be written again
+                for episode in set(batch.metadata("episode_keys").tolist()) if key and has_episodes else ():
+                    self._open_episodes.pop(episode, None)  # so that the repeat goes the same way
                 self._open_episodes |= before
             raise
 
@@ -81,17 +86,17 @@ class ShardedWriting:
             owners = np.array([homes.get(*each) for each in zip(groups, owners.tolist(), strict=True)])
         return owners
 
-    def _route_episodes(self, batch: ColumnSet, owners: np.ndarray) -> dict[Any, int]:
+    def _route_episodes(self, batch: ColumnSet, owners: np.ndarray, key: int | str | None) -> dict[Any, int]:
         """Send each step where its episode began. Returns the homes of those that were already open."""
         ends = episode_ends(batch).tolist()
         episodes, groups = batch.metadata("episode_keys").tolist(), batch.metadata("groups").tolist()
-        before = {key: self._open_episodes[key] for key in set(episodes) & self._open_episodes.keys()}
+        before = {each: self._open_episodes[each] for each in set(episodes) & self._open_episodes.keys()}
         homes = dict(before)
         for index, (episode, group, ended) in enumerate(zip(episodes, groups, ends, strict=True)):
             if episode is None:
                 continue
             if episode not in homes:
-                homes[episode] = self._next_home() if group is None else int(owners[index])
+                homes[episode] = self._new_home(key, index) if group is None else int(owners[index])
             if group is not None and homes[episode] != owners[index]:
                 raise RecordError(
                     f"record {index}: with shards, the steps of episode {episode!r} must all be in one group "
@@ -103,8 +108,8 @@ class ShardedWriting:
         self._open_episodes |= homes
         return before
 
-    def _next_home(self) -> int:
-        return next(self._episode_turns) % len(self._shards)
+    def _new_home(self, key: int | str | None, index: int) -> int:
+        return (next(self._episode_turns) if key is None else _hash(f"{key} {index}")) % len(self._shards)
 
     def _write_to(self, shard: int, *write: Any) -> Steps[np.ndarray]:
         ids = yield from self._shards[shard].write(*write)

@@ -13,8 +13,6 @@ from rollstore._format.state.subscriptions import ASIDE, DONE, READY, WAITING
 from rollstore._records.sizes import total_bytes
 from rollstore._tables.table import listed
 
-RECENT_KEYS = 65_536
-
 
 def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
     """Store all the records if they fit. Otherwise park the write until they do, or refuse it if it may not
@@ -163,9 +161,7 @@ def _store(state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray
     if group_ids:
         _share_fate(state, group_ids, entry_id.handle)
     if entry.key is not None:
-        state.recent_keys[entry.key] = (first, entry.count)
-        if len(state.recent_keys) > RECENT_KEYS:
-            state.recent_keys.popitem(last=False)
+        state.recent_keys.add(entry.key, (first, entry.count), state.format)
     return first, entry.count
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rollstore._format.entries import Key, Write
 from rollstore._format.settings import Settings
 from rollstore._format.state.chunks import Chunks
+from rollstore._format.state.recent_keys import RecentKeys
 from rollstore._format.state.records import Records
 from rollstore._tables.table import Rows
 
@@ -121,7 +122,7 @@ class State:
         self.handles: OrderedDict[int, HandleState] = OrderedDict()  # the one heard from last is last
         self.parked: dict[EntryId, Write] = {}
         self.delays: dict[int, Holding] = {}  # by the position of their entry
-        self.recent_keys: OrderedDict[Key, tuple[int, int]] = OrderedDict()
+        self.recent_keys = RecentKeys()
         self.attempts: OrderedDict[Key, int] = (
             OrderedDict()
         )  # the highest of each recent group key, if above 0

@@ -80,11 +80,6 @@ def _bounded(target: BufferOrTarget, capacity: int) -> Buffer:
     return buffer
 
 
-def clear(buffer: Buffer) -> None:
-    for batch in buffer.scan(4096):
-        buffer.delete(batch.ids)
-
-
 def sample(reader: Reader, n: int, **read: Any) -> Batch:
     """Seeded from NumPy's global state, which both RLlib and Stable-Baselines3 set from their `seed`."""
     return reader.sample(n, seed=int(np.random.randint(2**62)), **read)

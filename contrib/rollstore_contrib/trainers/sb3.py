@@ -66,7 +66,7 @@ class RollstoreReplayBuffer(ReplayBuffer):  # type: ignore[misc]
 
     def reset(self) -> None:
         """Delete every record of `buffer`."""
-        _buffers.clear(self.buffer)
+        self.buffer.clear()
         self._expected_obs = [None] * self.n_envs
 
     def add(

@@ -182,7 +182,7 @@ class _Records(Storage):  # type: ignore[misc]
         return len(self.buffer.get([int(item)])) == 1
 
     def _empty(self) -> None:
-        _buffers.clear(self.buffer)
+        self.buffer.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return _checkpoints.checkpoint_of(self.buffer, self.reader)

@@ -31,6 +31,7 @@ from rollstore._selection.field_values import refuse_text
 from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
 from rollstore._selection.sampling import for_sample, usable
+from rollstore._selection.units import Unit, WholeGroups
 from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed, require_indexed
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
@@ -157,19 +158,11 @@ class Reading:
 
     def _try_lease(self, read: Read, last_try: bool) -> Found | Status:
         session, picker = self._session, read.picker
-        if (
-            read
-            == Read(read.n, picker, subscription=read.subscription, partial=read.partial, fields=read.fields)
-            and picker.oldest_first
-        ):
+        plain = Read(read.n, picker, read.unit, None, read.subscription, read.partial, fields=read.fields)
+        if read == plain and picker.oldest_first:
             session.run_timers()
-            known = self._replica.state.records.subscriptions.get(read.subscription or "")
             # The claim catches up anyway, so save a round trip.
-            if (
-                known
-                and known.counts[READY] >= read.n
-                and (found := self._claim(read, _claim_of(read, read.n, read.n), None))
-            ):
+            if self._has_enough(read) and (found := self._claim(read, _claim_of(read, read.n, read.n), None)):
                 return found
         session.catch_up()
         while True:
@@ -188,6 +181,18 @@ class Reading:
                 claim.candidates = selection.records.table.ids[picks.anchors]
             if found := self._claim(read, claim, picks):
                 return found
+
+    def _has_enough(self, read: Read) -> bool:
+        """For a plain lease of the oldest, if that is quick to tell."""
+        records = self._replica.state.records
+        if (subscription := records.subscriptions.get(read.subscription or "")) is None:
+            return False
+        if read.unit == WholeGroups():
+            groups = GroupSelection(records, for_lease(records, subscription))
+            return (
+                subscription.counts[READY] >= read.n and groups.first_ready(subscription, read.n) is not None
+            )
+        return read.unit == Unit() and subscription.counts[READY] >= read.n
 
     def _claim(self, read: Read, claim: entries.Claim, picks: Picks | None) -> Found | None:
         session = self._session
@@ -366,9 +371,7 @@ class Reading:
             meta.episodes, meta.origins = records.episodes.id_of[rows], self._replica.origin
             meta.steps, meta.previous_steps = records.table.ids_of(rows), records.episodes.previous[rows]
         if records.groups.in_use:
-            groups = records.groups.of(rows)
-            meta.groups = np.array([group and group.key for group in groups], object)
-            meta.group_sizes = np.array([group.size if group else 0 for group in groups])
+            meta.groups, meta.group_sizes = records.groups.keys_and_sizes(rows)
         if unit_sizes is not None:
             batch.offsets = np.concatenate([[0], unit_sizes.cumsum()])
         if state.settings.fields:

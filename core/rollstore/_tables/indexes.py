@@ -5,7 +5,7 @@ A change only notes its rows. The next read that needs the tree scores them agai
 
 import random
 from collections.abc import Callable, Container, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
@@ -58,6 +58,7 @@ class Indexes:
         self._table = table
         self._by_key: dict[Hashable, Index[Tree]] = {}
         self.version_floors: dict[Hashable, int] = {}
+        self.since_last_change: dict[Hashable, Any] = {}  # results that hold until any row changes
 
     def tree(self, kind: type[T], scoring: Scoring) -> T:
         index = self._by_key.pop(scoring.key, None)  # stays out if scoring raises
@@ -87,6 +88,7 @@ class Indexes:
 
     def touch(self, rows: Rows, change: int, besides: Container[Tree] = ()) -> None:
         """`besides` are trees that have followed the change already."""
+        self.since_last_change.clear()
         for key, index in list(self._by_key.items()) if self._by_key else ():
             if index.depends_on & change and index.tree not in besides:
                 self.touch_one(key, rows, change)
@@ -105,4 +107,5 @@ class Indexes:
 
     def clear(self) -> None:
         self._by_key.clear()
+        self.since_last_change.clear()
         self.version_floors.clear()

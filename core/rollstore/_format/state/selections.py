@@ -202,21 +202,29 @@ class GroupSelection(_SetSelection):
         super().__init__(records, filter)
         self.shape = ("groups", incomplete_too)
         self._incomplete_too = incomplete_too
-        self._found = NO_ROWS, NO_ROWS, NO_ROWS  # by `_first_ready`: anchors, members and sizes
+        self._found = NO_ROWS, NO_ROWS, NO_ROWS  # by `first_ready`
 
     def _member_ids(self, rows: np.ndarray) -> dict[int, np.ndarray]:
         return self.records.groups.led_by(rows, self._incomplete_too)
 
     def _lowest_ids(self, most: int) -> np.ndarray:
         subscription, is_plain = self.filter.subscription, self.shape == ("groups", False)
-        anchors = self._first_ready(subscription, most) if subscription and is_plain else None
+        anchors = self.first_ready(subscription, most) if subscription and is_plain else None
         return super()._lowest_ids(most) if anchors is None else anchors
 
-    def _first_ready(self, subscription: Subscription, most: int) -> np.ndarray | None:
+    def first_ready(self, subscription: Subscription, most: int) -> np.ndarray | None:
         """In a plain queue, the oldest groups are those of the first ready records, which needs no index."""
-        table, groups = self.records.table, self.records.groups
-        if not groups.in_use:
+        if not self.records.groups.in_use:
             return subscription.oldest_ready(most)
+        known, key = self.records.indexes.since_last_change, ("first groups", subscription.name, most)
+        if key not in known:  # a reader asks, and then the rule for its claim
+            known[key] = self._first_groups(subscription, most)
+        self._found = known[key] or self._found
+        return self._found[0] if known[key] else None
+
+    def _first_groups(self, subscription: Subscription, most: int) -> tuple[np.ndarray, ...] | None:
+        """Their anchors, their members and their sizes."""
+        table, groups = self.records.table, self.records.groups
         if subscription.status.item(table.first) == DONE:
             return None
         ready = subscription.oldest_ready((most + len(groups.open)) * groups.newest_size)
@@ -232,9 +240,7 @@ class GroupSelection(_SetSelection):
         if subscription.status.count(members, READY) < len(members):
             return None
         sizes = np.array(list(map(len, complete)))
-        anchors: np.ndarray = members.take(sizes.cumsum() - sizes)
-        self._found = anchors, members, sizes
-        return anchors
+        return members.take(sizes.cumsum() - sizes), members, sizes
 
     def members(self, anchors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self._found[1:] if anchors is self._found[0] else super().members(anchors)

@@ -35,10 +35,14 @@ def kill_a_reward_worker_and_the_trainer(program, folder):
     while "train" not in pids:
         role, pid = re.match(r"(\w+) started: pid (\d+)", program.stdout.readline()).groups()
         pids[role] = int(pid)
-    # The trainer leases 16 groups of 4, and the two reward workers 4 groups each: kill them while they do.
-    for role, name, held in [("train", "scored", 64), ("score", "rollouts", 32)]:
-        with rollstore.open(folder / "grpo.db", name=name, create=False) as queue:
-            while queue.stats()["subscriptions"]["default"]["leased"] < held:
+    # The trainer has work that no checkpoint holds, and each reward worker a lease on 4 groups of 4.
+    moments = {
+        "train": lambda stats: any(mark["records"] >= 200 for mark in stats["marks"].values()),
+        "score": lambda stats: stats["subscriptions"]["scorer"]["leased"] == 32,
+    }
+    for role, has_come in moments.items():
+        with rollstore.open(folder / "grpo.db", create=False) as queue:
+            while not has_come(queue.stats()):
                 assert program.poll() is None
                 time.sleep(0.002)
             os.kill(pids[role], signal.SIGKILL)
@@ -62,9 +66,10 @@ def trained_groups(solutions, folder, kill):
         for line in solutions.read_text().splitlines()
     ]
     trained = json.loads((folder / "checkpoint.json").read_text())["trained"]
-    rewards = {int(number): group["rewards"] for number, group in trained.items()}
+    rewards = {number: group for number, group, _ in trained}
+    assert len(rewards) == len(trained)
     assert rewards == {number: group for number, group in enumerate(grades) if len(set(group)) > 1}
-    assert max(group["staleness"] for group in trained.values()) <= 4
+    assert max(staleness for _, _, staleness in trained) <= 4
     return list(rewards.values())
 
 

@@ -1,47 +1,54 @@
-"""The data path of asynchronous GRPO. Any of its child processes may be killed at any time.
+"""The data path of asynchronous GRPO, on one buffer. Any of its child processes may be killed at any time.
 
-    rollout workers -> "rollouts" -> reward workers -> "scored" -> trainer -> checkpoint.json
+    rollout workers write groups -> reward workers add "reward" -> the trainer -> checkpoint.json
 
 Run it as `python grpo.py SOLUTIONS FOLDER`. Recorded answers stand in for a model: each line of SOLUTIONS
 has a `question`, a `ground_truth` and several objects with a `solution`, as in GSM8K's model solutions.
 """
 
+import contextlib
+import itertools
 import json
 import multiprocessing
 import sys
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import rollstore
 from rollstore.units import Groups
-from rollstore_contrib.hooks import DropEqualRewardGroups
 
-GROUPS_PER_STEP, MAX_STALENESS, WORKERS = 16, 4, 2
+GROUPS_PER_STEP, STEPS_BETWEEN_CHECKPOINTS, MAX_STALENESS, WORKERS = 16, 2, 4, 2
+SETTINGS = {
+    "subscriptions": ["scorer", "trainer"],
+    "wait_for": {"trainer": ["reward"]},
+    "indexed": ["reward"],
+    "capacity": 2 * GROUPS_PER_STEP * 4,  # a short queue holds the workers back, so little grows stale
+    "lease_seconds": 5,
+}
 
 
 def load(checkpoint):
-    return json.loads(checkpoint.read_text()) if checkpoint.exists() else {"version": 0, "trained": {}}
+    return json.loads(checkpoint.read_text())
 
 
-def leases(queue, groups, min_version=lambda: None):
-    while True:
-        try:
-            yield queue.lease(groups, unit=Groups(), min_version=min_version())
-        except rollstore.EndOfStream:
-            return
+def save(queue, checkpoint, state):
+    """In this order, a saved checkpoint always has its mark."""
+    mark = f"step-{state['version']}"
+    queue.mark(mark, "trainer")
+    checkpoint.with_suffix(".draft").write_text(json.dumps(state))
+    checkpoint.with_suffix(".draft").replace(checkpoint)
+    for older in queue.stats()["marks"].keys() - {mark}:
+        queue.unmark(older)
 
 
-def split(batch):
-    return [batch.select(slice(*bounds)) for bounds in pairwise(batch.offsets)]
-
-
-def roll_out(problems, rollouts, checkpoint):
+def roll_out(queue, checkpoint, problems, turn):
     for number, problem in problems:
-        version = load(checkpoint)["version"]  # a real worker would load these weights, and generate
         answers = [value["solution"] for value in problem.values() if isinstance(value, dict)]
-        prompt = {"question": problem["question"], "truth": problem["ground_truth"]}
-        rollouts.write([prompt | {"answer": answer} for answer in answers], group=number, version=version)
+        with queue.reserve(len(answers)) as room:
+            version = load(checkpoint)["version"]  # a real worker would load these weights, and generate
+            records = [{"truth": problem["ground_truth"], "answer": answer} for answer in answers]
+            # With the key, a worker that starts again stores nothing twice.
+            room.write(records, group=number, version=version, key=f"{turn}/{number}")
 
 
 def grade(rollout):
@@ -49,32 +56,32 @@ def grade(rollout):
     return float(answer.strip() == truth.strip())
 
 
-def score(rollouts, scored):
-    for lease in leases(rollouts, 4):
-        with lease:  # acknowledged only after the scores are stored
-            for group in split(lease.batch):
-                rewards = [grade(rollout) for rollout in group.records()]
-                # The batch keeps its group and version. The key makes a repeat after a crash harmless.
-                scored.write(group.with_columns(reward=rewards), key=group.ids[0])
+def score(queue):
+    with contextlib.suppress(rollstore.EndOfStream):
+        while True:
+            lease = queue.lease(4, unit=Groups(), subscription="scorer")
+            lease.ack(update={"reward": [grade(rollout) for rollout in lease.batch.records()]})
 
 
-def train(scored, checkpoint):
+def train(queue, checkpoint):
     state = load(checkpoint)
-    for lease in leases(scored, GROUPS_PER_STEP, min_version=lambda: state["version"] - MAX_STALENESS):
-        with lease:  # acknowledged only after the checkpoint is saved
-            # A crash between the two brings groups again, and the checkpoint knows them.
-            groups = [group for group in split(lease.batch) if str(group.groups[0]) not in state["trained"]]
-            for group in groups:
+    queue.rewind(f"step-{state['version']}", "trainer", max_version=state["version"])
+    with contextlib.suppress(rollstore.EndOfStream):
+        while True:
+            batch = queue.take(
+                GROUPS_PER_STEP,
+                unit=Groups(varied="reward"),  # equal rewards would teach nothing
+                subscription="trainer",
+                min_version=state["version"] - MAX_STALENESS,
+            )
+            for group in batch.units():
                 time.sleep(0.004)  # a real trainer would follow the advantages, reward - reward.mean()
                 staleness = state["version"] - int(group.versions.min())
-                state["trained"][str(group.groups[0])] = {
-                    "rewards": group["reward"].tolist(),
-                    "staleness": staleness,
-                }
+                state["trained"].append([group.groups[0], group["reward"].tolist(), staleness])
             state["version"] += 1
-            draft = checkpoint.with_suffix(".draft")
-            draft.write_text(json.dumps(state))
-            draft.replace(checkpoint)
+            if state["version"] % STEPS_BETWEEN_CHECKPOINTS == 0:
+                save(queue, checkpoint, state)
+    save(queue, checkpoint, state)
 
 
 def start(work, *arguments):
@@ -84,50 +91,41 @@ def start(work, *arguments):
     return process
 
 
-def supervise(stages):
-    """Restart each job that is killed. When a stage is done, end the stream that it writes to."""
-    for output, _ in stages[:-1]:
-        output.acquire()
-    running = [(output, {start(*job): job for job in jobs}) for output, jobs in stages]
-    while any(processes for _, processes in running):
+def supervise(queue, writers, readers):
+    """Restart each job that is killed, and end the stream when the writers are done."""
+    queue.acquire()
+    running = {start(*job): job for job in writers + readers}
+    while running:
         time.sleep(0.05)
-        for output, processes in running:
-            for ended in [process for process in processes if process.exitcode is not None]:
-                job = processes.pop(ended)
-                if ended.exitcode > 0:
-                    sys.exit(f"{job[0].__name__} failed")
-                if ended.exitcode < 0:
-                    processes[start(*job)] = job
-                if output and not processes:
-                    output.release()
+        for ended in [process for process in running if process.exitcode is not None]:
+            job = running.pop(ended)
+            if ended.exitcode > 0:
+                sys.exit(f"{job[0].__name__} failed")
+            if ended.exitcode < 0:
+                running[start(*job)] = job
+            if job in writers and not any(other in writers for other in running.values()):
+                queue.release()
 
 
 def main(solutions, folder):
     problems = [json.loads(line) for line in solutions.read_text(encoding="utf-8").splitlines()]
     folder.mkdir(parents=True, exist_ok=True)
     checkpoint = folder / "checkpoint.json"
-    # Short queues hold the rollout workers back, so few groups grow stale.
-    storage = {"path": folder / "grpo.db", "max_groups": 2 * GROUPS_PER_STEP, "lease_seconds": 5}
-    with (
-        rollstore.open(storage, name="rollouts") as rollouts,
-        rollstore.open(storage, name="scored", hooks=[DropEqualRewardGroups()]) as scored,
-    ):
-        stale = None
+    with rollstore.open(folder / "grpo.db", **SETTINGS) as queue:
+        if not checkpoint.exists():
+            save(queue, checkpoint, {"version": 0, "trained": []})
         # The trainer drops groups that are too stale, so go round again until it has dropped none.
-        while stale != scored.stats()["totals"]["stale"]:
-            stale = scored.stats()["totals"]["stale"]
-            trained = load(checkpoint)["trained"]
-            left = [(n, problem) for n, problem in enumerate(problems) if str(n) not in trained]
-            supervise(
-                [
-                    (rollouts, [(roll_out, left[i::WORKERS], rollouts, checkpoint) for i in range(WORKERS)]),
-                    (scored, [(score, rollouts, scored)] * WORKERS),
-                    (None, [(train, scored, checkpoint)]),
-                ]
-            )
-    groups = load(checkpoint)["trained"].values()
-    correct = sum(sum(group["rewards"]) for group in groups)
-    print(f"trained on {len(groups)} groups with {correct:.0f} correct answers; {stale} answers were stale")
+        for turn in itertools.count():
+            stale = queue.stats()["dropped"]["trainer"]["stale"]
+            trained = {number for number, _, _ in load(checkpoint)["trained"]}
+            left = [(number, problem) for number, problem in enumerate(problems) if number not in trained]
+            writers = [(roll_out, queue, checkpoint, left[i::WORKERS], turn) for i in range(WORKERS)]
+            supervise(queue, writers, [(score, queue)] * WORKERS + [(train, queue, checkpoint)])
+            if queue.stats()["dropped"]["trainer"]["stale"] == stale:
+                break
+    rewards = [rewards for _, rewards, _ in load(checkpoint)["trained"]]
+    correct = sum(map(sum, rewards))
+    print(f"trained on {len(rewards)} groups with {correct:.0f} correct answers; {stale} answers were stale")
 
 
 if __name__ == "__main__":

@@ -11,13 +11,14 @@ from rollstore._api.view import View, given
 from rollstore._engine import describing, reading, repacking, stage, timers
 from rollstore._extensions.hooks import Hooks
 from rollstore._format import checkpoint
-from rollstore._format.rules import deliveries, handles, marks, room, writes
+from rollstore._format.rules import attempts, choosing, deliveries, handles, marks, room, writes
+from rollstore._format.state import budgets, groups, variety
 from rollstore._format.state.chunks import Chunks
 from rollstore._format.state.records import Records
 from rollstore._payloads.memory import MemoryPayloads
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records import fields
-from rollstore._selection import pickers, where
+from rollstore._selection import curricula, pickers, read, where
 from rollstore._tables.table import NO_ROWS
 from rollstore.testing import check
 
@@ -30,15 +31,15 @@ def counts_afresh(shares, n, real=mix._Shares.counts):
     return real(mix._Shares(shares._shares), n)
 
 
-async def requeue_at_once(lease, delay=0, *, update=None, real=AsyncLease.requeue):
+async def requeue_at_once(lease, delay=0, *, update=None, version=None, real=AsyncLease.requeue):
     await real(lease, update=update)
 
 
-def ack_without_update(lease, *, update=None, real=Lease.ack):
+def ack_without_update(lease, *, update=None, version=None, real=Lease.ack):
     real(lease)
 
 
-def requeue_without_update(lease, delay=0, *, update=None, real=Lease.requeue):
+def requeue_without_update(lease, delay=0, *, update=None, version=None, real=Lease.requeue):
     real(lease, delay)
 
 
@@ -87,6 +88,41 @@ def repack_backwards(batch, field, framing, real=repacking.cut_field):
     return real(batch.take(np.arange(len(batch))[::-1]), field, framing)
 
 
+def staged_backwards(columns, start, stop, real=stage.StageColumns.records):
+    return real(columns, start, stop).take(np.arange(stop - start)[::-1])
+
+
+def forget_attempts(state, added, columns, real=checkpoint._load_format_2):
+    real(state, added, columns)
+    state.attempts.clear()
+
+
+def forget_reservations(state, added, columns, real=checkpoint._load_format_2):
+    real(state, added, columns)
+    state.reservations.clear()
+
+
+def only_the_open_group(table, key):
+    return [table.open[key]] if key in table.open else []
+
+
+def one_unit_too_many(lengths, budget, real=budgets.fitting):
+    count, used_up = real(lengths, budget)
+    return min(count + 1, len(lengths)), used_up
+
+
+def never_used_up(lengths, budget, real=budgets.fitting):
+    return real(lengths, budget)[0], False
+
+
+def judge_only_ready_groups(records, subscription, field):
+    return choosing.for_lease(records, subscription)
+
+
+def requeue_without_version(lease, delay=0, *, update=None, version=None, real=Lease.requeue):
+    real(lease, delay, update=update)
+
+
 # The part of the model and a seed at which it finds the fault; then what to replace, and with what.
 FAULTS = {
     "lifo": (
@@ -102,7 +138,7 @@ FAULTS = {
     "waiting writes": ("queue", 1, writes, "admit_parked", nothing),
     "dead handles": ("queue", 0, handles, "_let_go", nothing),
     "plain sample": ("replay", 0, reading, "random_ranks", lambda rng, n, count, first: np.full(n, -1)),
-    "staged write": ("queue", 6, stage._Stage, "add_record", lambda self, record, index: True),
+    "staged write": ("queue", 7, stage.StageColumns, "records", staged_backwards),
     "mix: remainders": ("replay", 0, mix._Shares, "counts", counts_afresh),
     "mix: priorities": ("replay", 1, mix._Mix, "update_priorities", nothing),
     "hooks: before_write": ("queue", 0, Hooks, "before_write", lambda self, records: records),
@@ -135,6 +171,20 @@ FAULTS = {
     "rewind: max_version": ("changes", 0, marks, "_discard_newer", nothing),
     "rewind: order": ("changes", 2, marks, "_first_order", in_order_of_ids),
     "rewind: after a restart": ("changes", 2, checkpoint, "_load_format_2", forget_the_rewind),
+    "attempt: replacing": ("rollouts", 0, attempts, "replace_lower", nothing),
+    "attempt: late members": ("rollouts", 0, attempts, "late_members", nothing),
+    "attempt: after a timeout": ("rollouts", 0, groups.GroupTable, "incomplete_under", only_the_open_group),
+    "attempt: after a restart": ("rollouts", 0, checkpoint, "_load_format_2", forget_attempts),
+    "min_group_size": ("rollouts", 7, groups.GroupTable, "complete_early", groups.GroupTable.close),
+    "reserve: writing": ("rollouts", 0, writes, "_reservation_for", nothing),
+    "reserve: after a restart": ("rollouts", 0, checkpoint, "_load_format_2", forget_reservations),
+    "budget: fitting": ("rollouts", 0, budgets, "fitting", one_unit_too_many),
+    "budget: waiting": ("rollouts", 0, budgets, "fitting", never_used_up),
+    "varied": ("rollouts", 0, variety, "are_uniform", lambda selection, anchors, field: anchors < 0),
+    "varied: waiting groups": ("rollouts", 0, reading, "for_judging", judge_only_ready_groups),
+    "distinct": ("rollouts", 0, read.Read, "distinct", False),
+    "curricula": ("rollouts", 0, curricula, "_finite", np.nan_to_num),
+    "dropped: after a rewind": ("changes", 0, marks, "SKIP_REASONS", ()),
 }
 IN_MEMORY = {"plain sample", "staged write", "update in memory"}
 

@@ -26,6 +26,7 @@ _EXTRA_OF_MODULE = {
     "hypothesis": "testing",
     "pytest": "testing",
     "gymnasium": "demo",
+    "transformers": "demo-llm",
 }
 
 

@@ -19,6 +19,9 @@ def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
     wait.
     """
     outcome = _try(state, entry_id, entry, first_in_line=not state.parked)
+    if outcome is Refusal.PARKED and state.parked and attempts.attempts_of(entry):
+        admit_parked(state)  # the groups that it replaced may have left room for all
+        outcome = _try(state, entry_id, entry, first_in_line=not state.parked)
     if outcome is Refusal.PARKED:
         if entry.may_wait:
             entry.make_encodable()

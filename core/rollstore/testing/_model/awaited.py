@@ -8,6 +8,7 @@ from typing import Any
 
 from rollstore._api.batch_writer import AsyncBatchWriter
 from rollstore._api.lease import AsyncLease
+from rollstore._api.reservation import AsyncReservation
 
 
 class Loop:
@@ -41,9 +42,9 @@ class Awaited:
 
         def call(*args: Any, **keywords: Any) -> Any:
             result = member(*(arg.subject if isinstance(arg, Awaited) else arg for arg in args), **keywords)
-            if inspect.iscoroutinefunction(member) or name in ("lease", "scan"):
+            if inspect.iscoroutinefunction(member) or name in ("lease", "reserve", "scan"):
                 result = self._loop.finish(result)
-            has_coroutines = isinstance(result, AsyncLease | AsyncBatchWriter)
+            has_coroutines = isinstance(result, AsyncLease | AsyncBatchWriter | AsyncReservation)
             return Awaited(result, self._loop) if has_coroutines else result
 
         return call if callable(member) else member

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollstore._base.errors import LeaseLostError, RecordError, RollstoreError
+from rollstore._format.state.dropping import DROP_REASONS
 
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["capacity", "max_bytes", "max_groups", "max_deliveries", "group_timeout"]),
-    **dict.fromkeys(["min_size", "samples_per_insert", "sample_tolerance", "max_uses"]),
+    **dict.fromkeys(["min_size", "samples_per_insert", "sample_tolerance", "max_uses", "min_group_size"]),
     "on_full": "block",
     "evict": "oldest",
     "subscriptions": ["default"],
@@ -23,6 +24,7 @@ DEFAULTS: dict[str, Any] = {
     "indexed": [],
 }
 
+UNREAD = ("ready", "leased", "delayed")
 
 Key = int | str | None
 
@@ -50,6 +52,7 @@ class Write(NamedTuple):
     group_size: int | None
     episode: list[Key]
     key: Key
+    attempt: list[int] | None = None
 
 
 @dataclass(eq=False)
@@ -62,6 +65,7 @@ class Offer:
     group: Key
     group_size: int | None
     episode: Key
+    attempt: int = 0
     dropped: bool = False
     lacking: bool = False  # a field that was required when the write started
     discarded: bool = False  # by a rewind, while it waited
@@ -91,6 +95,15 @@ class Episode:
 
 
 @dataclass(eq=False)
+class Room:
+    """A reservation. Its handle goes on counting what is `left` after an expiry has taken what it `held`."""
+
+    real: Any
+    left: int
+    held: int
+
+
+@dataclass(eq=False)
 class Client:
     """One handle."""
 
@@ -98,6 +111,7 @@ class Client:
     counted: int = 0  # fewer than acquired, from its expiry until it is heard from again
     episodes: dict[int | str, Episode] = field(default_factory=dict)
     samples: Counter[int] = field(default_factory=Counter)
+    rooms: list[Room] = field(default_factory=list)
     prioritized: bool = False  # whether it has read by that strategy
     curates: bool = False  # whether it has the kit's hooks
 
@@ -120,6 +134,8 @@ class Record:
     done_at: dict[str, int] = field(default_factory=dict)  # when each subscription acknowledged or skipped it
     stale_since: dict[str, int] = field(default_factory=dict)  # for a late member, when its group was skipped
     turns: dict[str, int] = field(default_factory=dict)  # when each first leased it while it had a mark
+    filled: set[str] = field(default_factory=set)  # those for which that lease used up its budget with it
+    skipped_as: dict[str, str] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -136,7 +152,7 @@ class Record:
 
     @property
     def unread(self) -> bool:
-        return self.anywhere("ready", "leased", "delayed")
+        return self.anywhere(*UNREAD)
 
     @property
     def consumed(self) -> bool:
@@ -163,6 +179,7 @@ class Waiting:
 
     client: Client
     write: Write
+    room: Room | None = None
     offers: list[Offer] = field(default_factory=list)
     noted: set[str] | None = None  # the fields that were indexed or waited for when it started
     outcome: list[int] | RollstoreError | None = None
@@ -196,6 +213,8 @@ class Model:
         self.moments = itertools.count()
         self.open_groups: dict[int | str, Group] = {}
         self.keys: dict[int | str, list[int]] = {}
+        self.attempts: dict[Key, int] = {}
+        self.dropped: Counter[tuple[str, str]] = Counter()  # by subscription and reason
         self.clients: list[Client] = []
         self.leases: list[Holding] = []
         self.delays: list[Holding] = []
@@ -222,6 +241,10 @@ class Model:
         return sum(client.counted for client in self.clients)
 
     @property
+    def reserved(self) -> int:
+        return sum(room.held for client in self.clients for room in client.rooms)
+
+    @property
     def noted(self) -> set[str]:
         return set(self.settings["indexed"]).union(*self.settings["wait_for"].values())
 
@@ -235,6 +258,17 @@ class Model:
 
     def stored(self, records: Iterable[Record]) -> list[Record]:
         return [record for record in records if record in self.records]
+
+    def count_dropped(self, records: list[Record], reason: str) -> None:
+        """For each subscription that has yet to finish with them."""
+        for record in self.stored(records):
+            self.dropped.update((name, reason) for name, status in record.status.items() if status in UNREAD)
+
+    def erase(self, records: list[Record], reason: str) -> None:
+        """For good, whatever marks there are."""
+        self.count_dropped(records, reason)
+        self.records = [record for record in self.records if record not in records]
+        self.kept = [record for record in self.kept if record not in records]
 
     def remove(self, records: list[Record]) -> None:
         for record in filter(self._is_pinned, self.stored(records)):
@@ -274,7 +308,7 @@ class Model:
             if mate.status[name] == "ready"
         ]
         for record, name in doomed:
-            self.set_aside(record, [name])
+            self.set_aside(record, "lacking_fields", [name])
         if doomed:
             self.settle([record for record, _ in doomed])
 
@@ -288,9 +322,16 @@ class Model:
     def finish(self, record: Record, subscription: str) -> None:
         record.status[subscription], record.done_at[subscription] = "done", next(self.moments)
         record.stale_since.pop(subscription, None)
+        record.skipped_as.pop(subscription, None)
         self.replays[subscription] = [
             each for each in self.replays.get(subscription, []) if each is not record
         ]
+
+    def skip(self, record: Record, subscription: str, reason: str) -> None:
+        self.finish(record, subscription)
+        record.skipped_as[subscription] = reason
+        self.totals[reason] += 1
+        self.dropped[subscription, reason] += 1
 
     def _is_pinned(self, record: Record) -> bool:
         return any(
@@ -308,6 +349,7 @@ class Model:
         self.kept = list(filter(self._is_pinned, self.kept))
         for record in self.records + self.kept:
             record.turns = {name: turn for name, turn in record.turns.items() if name in self.marks}
+            record.filled &= self.marks.keys()
 
     def _mark_stats(self, name: str) -> dict[str, Any]:
         moments = {subscription: own[name] for subscription, own in self.marks.items() if name in own}
@@ -316,6 +358,7 @@ class Model:
 
     def evict(self, records: list[Record]) -> None:
         self.totals["evicted"] += len(records)
+        self.count_dropped(records, "evicted")
         self.evicted += [record.id for record in records]
         self.remove(records)
 
@@ -326,7 +369,9 @@ class Model:
     def remove_spent(self, records: list[Record]) -> None:
         if most := self.settings["max_uses"]:
             spent = [each for each in dict.fromkeys(records) if each.uses >= most]
-            self.remove([each for each in spent if not each.anywhere("leased")])
+            spent = [each for each in spent if not each.anywhere("leased")]
+            self.count_dropped(spent, "used_up")
+            self.remove(spent)
 
     def samples_owed(self) -> tuple[float, float]:
         """How far readers are behind `samples_per_insert`, and how far they may be off either way."""
@@ -344,6 +389,7 @@ class Model:
             "groups": len(by_group(self.visible)),
             "incomplete_groups": len(self.open_groups),
             "waiting_writes": len(self.waiting),
+            "reserved": self.reserved,
             "writers": self.writers,
             "stream": self.stream,
             "min_version": min(versions, default=None),
@@ -358,6 +404,10 @@ class Model:
             },
             "marks": {name: self._mark_stats(name) for own in self.marks.values() for name in own},
             "totals": self.totals,
+            "dropped": {
+                name: {reason: self.dropped[name, reason] for reason in DROP_REASONS}
+                for name in self.settings["subscriptions"]
+            },
         }
 
     def ack(self, leases: list[Holding]) -> None:
@@ -389,6 +439,7 @@ class Model:
                 self.totals["failed"] += 1
                 if most and record.failures[name] >= most:
                     record.status[name] = "set_aside"
+                    self.dropped[name, "failed"] += 1
         if delay:
             self.delays.append(Holding(name, self.stored(lease.records), delay=delay))
         self.settle([record for record in lease.records if record.status.get(name) == "set_aside"])
@@ -405,8 +456,7 @@ class Model:
 
     def delete(self, ids: list[int]) -> int:
         doomed = [record for record in self.records if record.id in ids]
-        self.records = [record for record in self.records if record.id not in ids]
-        self.kept = [record for record in self.kept if record.id not in ids]
+        self.erase([record for record in self.records + self.kept if record.id in ids], "deleted")
         self.admit()
         return len(doomed)
 
@@ -416,10 +466,11 @@ class Model:
         if group.complete:
             del self.open_groups[key]
 
-    def set_aside(self, record: Record, subscriptions: list[str] | None = None) -> None:
+    def set_aside(self, record: Record, reason: str, subscriptions: list[str] | None = None) -> None:
         for name in subscriptions or list(record.status):
             if record.status[name] in ("ready", "delayed"):
                 record.status[name] = "set_aside"
+                self.dropped[name, reason] += 1
         for delay in self.delays:
             delay.records = [each for each in delay.records if each.status[delay.subscription] == "delayed"]
 
@@ -438,12 +489,19 @@ class Model:
         self.admit()
         return len(records)
 
+    def time_out(self, groups: list[Group]) -> None:
+        for group in (each for each in groups if self.open_groups.get(each.key) is each):
+            members, least = self.members(group), self.settings["min_group_size"]
+            if least and len(members) >= least and not any(each.anywhere("set_aside") for each in members):
+                group.size = self.open_groups.pop(group.key).arrived
+            self.give_up_on([group])
+
     def give_up_on(self, groups: list[Group]) -> None:
         for group in groups:
             if self.open_groups.get(group.key) is group:
                 del self.open_groups[group.key]
                 for record in self.members(group):
-                    self.set_aside(record)
+                    self.set_aside(record, "incomplete")
                 self.settle(self.members(group))
 
     def _count_as(self, client: Client, places: int, ending: str = "ended") -> None:
@@ -453,7 +511,7 @@ class Model:
         elif places < before and not self.writers and self.acquisitions >= self.settings["min_writers"]:
             self.stream = ending
             if ending == "ended":
-                self.give_up_on(list(self.open_groups.values()))
+                self.time_out(list(self.open_groups.values()))
         self.admit()
 
     def hear_from(self, client: Client) -> None:
@@ -481,6 +539,8 @@ class Model:
         for lease in [lease for lease in self.leases if lease.client is client]:
             self._end_lease(lease, failed)
         self.waiting = [each for each in self.waiting if each.client is not client]
+        for room in client.rooms:
+            room.held = 0
 
     def close(self, client: Client) -> None:
         self._take_back(client, failed=False)
@@ -501,7 +561,7 @@ class Model:
             for record in delay.records:
                 record.status[delay.subscription] = "ready"
         if seconds >= (self.settings["group_timeout"] or float("inf")):
-            self.give_up_on(old_groups)
+            self.time_out(old_groups)
             self.admit()
         too_long = was_stuck and seconds >= lease_seconds
         while too_long and self.is_stuck and (abandoned := list(filter(self._is_abandoned, self.records))):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
+from rollstore.strategies import Fifo, HighestPriority, LeastUsed, Lifo, Near, Prioritized, Sorted, Uniform
 from rollstore.testing._model.buffer import Key, Write, size_of
 from rollstore.testing._model.narrowing import Narrowing
 from rollstore.testing._model.reads import Freshest, Read
@@ -57,6 +57,16 @@ _STRATEGIES = [
     *(Prioritized(), Prioritized(alpha=1, beta=1, eps=0.5)),
     *(HighestPriority(), HighestPriority(decay=0.5), LeastUsed(), LeastUsed(ties="newest")),
 ]
+_CURRICULA = [
+    *(Sorted("reward"), Sorted("score", descending=True), Sorted("obs.tokens")),
+    *(
+        Near("reward", 1),
+        Near("score", 0.5),
+        Near("reward", -1, temperature=2),
+        Near("score", 2, temperature=1),
+    ),
+]
+_BUDGETS = [{"obs.tokens": 5}, {"reward": 4}, {"reward": 7}, {"reward": 9, "score": 2}]
 _WRITE_KEYS: list[Key] = [7, "7", "k"]
 _WINDOWS = [NStep(1, 0.5), NStep(2, 1), NStep(3, 0.5), Slices(1), Slices(2), Slices(3)]
 
@@ -69,6 +79,7 @@ class Focus(NamedTuple):
     groups: float
     episodes: float
     changes: float = 0.1  # updates, marks and reads that choose
+    rollouts: float = 0  # attempts, reserved room, budgets and curricula, which no other focus has
 
 
 QUEUE = Focus("capacity subscriptions keep_consumed max_deliveries fields required_fields", 0.85, 0.05, 0.05)
@@ -78,6 +89,9 @@ GROUPS = Focus(
 )
 EPISODES = Focus("capacity on_full keep_consumed", 0.25, 0.05, 0.9)
 CHANGES = Focus("capacity on_full subscriptions max_deliveries wait_for indexed indexed", 0.7, 0.3, 0.15, 1)
+ROLLOUTS = Focus(
+    "capacity capacity on_full subscriptions group_timeout group_timeout", 0.8, 0.7, 0.05, 0.7, 1
+)
 
 
 class Shape(NamedTuple):
@@ -114,6 +128,9 @@ def settings(rng: Random, focus: Focus, shape: Shape) -> dict[str, Any]:
             for name, values in _VALUES.items()
             if rng.random() < [0.1, 0.5, 0.85][focus.settings.split().count(name)]
         }
+        if focus.rollouts:
+            chosen |= {"indexed": _VALUES["indexed"][-1]} | rng.choice([{}, {"min_group_size": 2}])
+            chosen |= rng.choice([{}, {"wait_for": {"default": ["label", "score"]}}])
         if not are_refused(chosen):
             return _scaled(chosen, shape)
 
@@ -213,6 +230,20 @@ def write(rng: Random, focus: Focus, shape: Shape) -> Write:
 
 
 def read(rng: Random, focus: Focus, leasing: bool) -> Read:
+    chosen = _plain_read(rng, focus, leasing)
+    if not focus.rollouts:
+        return chosen
+    if isinstance(chosen.unit, Groups) and rng.random() < 0.5:
+        chosen = chosen._replace(unit=Groups(rng.choice(["score", "score", "task", "terminated"])))
+    if rng.random() < 0.5:
+        chosen = chosen._replace(strategy=rng.choice([*_CURRICULA, *[Fifo()] * 7 * leasing]))
+    if rng.random() < 0.5:
+        wider = chosen._replace(n=rng.choice([2, 4, 99]), budget=rng.choice(_BUDGETS))
+        return wider if leasing else chosen._replace(distinct=True)
+    return chosen
+
+
+def _plain_read(rng: Random, focus: Focus, leasing: bool) -> Read:
     if not leasing and rng.random() < 0.15:  # the commonest read has a path of its own
         return Read(rng.choice([1, 3]), Uniform(), None, None)
     unit: Any = None

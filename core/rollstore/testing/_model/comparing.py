@@ -48,7 +48,9 @@ def expect_batch(batch: Batch, units: list[list[Row]], all_fields: bool = True) 
         expect_equal(f"batch.{name}", getattr(batch, name).tolist(), [row[name] for row in rows])
     for name in rows[0].keys() & {"probabilities", "weights", "sources"}:
         got, expected = getattr(batch, name).tolist(), [row[name] for row in rows]
-        close = all(math.isclose(*pair, rel_tol=1e-6) for pair in zip(got, expected, strict=True))
+        close = all(
+            math.isclose(*pair, rel_tol=1e-6, abs_tol=1e-200) for pair in zip(got, expected, strict=True)
+        )
         expect(close, f"batch.{name}: expected {expected}, got {got}")
     for record, row in zip(batch.records(), rows, strict=True):
         shown = record if all_fields else {name: record[name] for name in row["data"]}

@@ -72,4 +72,9 @@ def model_changes(scratch: Scratch) -> str:
     return _explore(scratch, choices.CHANGES)
 
 
-GUARANTEES = [model_queue, model_replay, model_groups, model_episodes, model_changes]
+def model_rollouts(scratch: Scratch) -> str:
+    """Attempts, reserved room, short and uniform groups, budgets and curricula match the model."""
+    return _explore(scratch, choices.ROLLOUTS)
+
+
+GUARANTEES = [model_queue, model_replay, model_groups, model_episodes, model_changes, model_rollouts]

@@ -47,6 +47,8 @@ def offers_of(model: Model, client: Client, write: Write) -> list[Offer]:
             write.data, priorities, write.version, write.group, write.episode, strict=True
         )
     ]
+    for offer, attempt in zip(offers, write.attempt or (), strict=False):
+        offer.attempt = attempt
     if client.curates:
         _curate(offers)
     for offer in offers:

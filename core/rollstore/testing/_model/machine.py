@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from rollstore.testing._model import actions, changing, mixing
+from rollstore.testing._model import actions, changing, mixing, rollouts
 from rollstore.testing._model.choices import Focus
 from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._scratch import Scratch
@@ -45,6 +45,8 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
         changing.mark: (2 if marked else 8) * changes,
         changing.unmark: 1 if marked else 0.2 * changes,
         changing.rewind: 3 + 3 * changes if marked else changes,
+        rollouts.roll_out: 30 * example.focus.rollouts,
+        rollouts.reserve: 8 * example.focus.rollouts,
         actions.update_priorities: 3,
         actions.delete: 2,
         actions.requeue_set_aside: 5 if model.aside else 0.3,

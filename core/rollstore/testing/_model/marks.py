@@ -37,6 +37,8 @@ def _undo_since(model: Model, name: str, subscription: str) -> list[Record]:
             record.group.stale_for.discard(subscription)
         record.uses = max(record.uses - (subscription in record.turns), 0)
         del record.done_at[subscription]
+        if subscription in record.skipped_as:
+            model.dropped[subscription, record.skipped_as.pop(subscription)] -= 1
     model.records = sorted({*model.records, *done}, key=lambda record: record.id)
     model.kept = [record for record in model.kept if record not in done]
     return done + [record for record in model.records if record.status[subscription] == "delayed"]
@@ -49,9 +51,11 @@ def _set_aside_newer(model: Model, subscription: str, max_version: int) -> None:
     groups = [record.group for record in newer if record.group]
     doomed = [record for record in unread if record in newer or record.group in groups]
     for record in doomed:
-        model.set_aside(record, [subscription])
+        model.set_aside(record, "discarded", [subscription])
     model.give_up_on(groups)
     model.settle(doomed)
+    for key in {group.key for group in groups} - model.open_groups.keys():
+        model.attempts.pop(key, None)
     for waiting in model.waiting:
         for offer in waiting.offers:
             offer.discarded |= (offer.version or 0) > max_version

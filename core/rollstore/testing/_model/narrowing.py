@@ -18,7 +18,7 @@ _OPERATORS = {
 }
 
 
-def _indexed_value(record: Record, name: str) -> Any:
+def indexed_value(record: Record, name: str) -> Any:
     if name in ("_version", "_priority"):
         return getattr(record, name[1:])
     value = value_of(record.data, name)
@@ -74,7 +74,7 @@ class Narrowing(NamedTuple):
 
     def matches(self, *records: Record) -> bool:
         return all(
-            _holds(_indexed_value(record, name), condition)
+            _holds(indexed_value(record, name), condition)
             for record in records
             for name, condition in self.conditions
         )

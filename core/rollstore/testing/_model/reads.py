@@ -7,8 +7,19 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from rollstore._base.errors import ConfigError, EndOfStream, RecordError, WaitTimeoutError, WriterLostError
-from rollstore.strategies import Candidates, Fifo, HighestPriority, LeastUsed, Lifo, Prioritized, Uniform
+from rollstore.strategies import (
+    Candidates,
+    Fifo,
+    HighestPriority,
+    LeastUsed,
+    Lifo,
+    Near,
+    Prioritized,
+    Sorted,
+    Uniform,
+)
 from rollstore.testing._expecting import expect
+from rollstore.testing._model import choosing
 from rollstore.testing._model.buffer import Client, Holding, Model, Record
 from rollstore.testing._model.narrowing import Narrowing, only
 from rollstore.testing._model.writes import readers_are_behind
@@ -25,10 +36,13 @@ class Read(NamedTuple):
     unit: Any
     min_version: int | None
     narrowing: Narrowing = Narrowing()
+    distinct: bool = False
+    budget: dict[str, int] | None = None
 
     @property
     def keywords(self) -> dict[str, Any]:
-        plain = {name: value for name, value in self._asdict().items() if name != "narrowing"}
+        plain = {name: getattr(self, name) for name in ("n", "strategy", "unit", "min_version")}
+        plain |= {name: value for name in ("distinct", "budget") if (value := getattr(self, name))}
         return plain | self.narrowing.keywords
 
 
@@ -59,7 +73,7 @@ def _is_fresh(record: Record, min_version: int | None) -> bool:
 
 
 def _is_random(read: Read) -> bool:
-    return isinstance(read.strategy, Uniform | Prioritized)
+    return isinstance(read.strategy, Uniform | Prioritized) or bool(getattr(read.strategy, "temperature", 0))
 
 
 def _whole_units(model: Model, unit: Any) -> list[Unit]:
@@ -119,6 +133,8 @@ def _ranked(units: list[Unit], strategy: Any, client: Client) -> list[Unit]:
             return units[::-1]
         case HighestPriority(decay=decay):
             return sorted(units, key=lambda unit: decay * uses(unit) - _priority(unit))
+        case Sorted() | Near():
+            return sorted(units, key=lambda unit: choosing.rank(unit, strategy))
         case LeastUsed(ties=ties):
             return sorted(units if ties == "oldest" else units[::-1], key=uses)
     return sorted(units, key=lambda unit: (-version(unit), uses(unit), _priority(unit), -unit[0].id))
@@ -127,6 +143,8 @@ def _ranked(units: list[Unit], strategy: Any, client: Client) -> list[Unit]:
 def _odds(units: list[Unit], strategy: Any) -> list[Row]:
     if isinstance(strategy, Uniform):
         return [{"probabilities": 1 / len(units), "weights": 1.0} for _ in units]
+    if isinstance(strategy, Near):
+        return [{"probabilities": chance, "weights": 1.0} for chance in choosing.chances(units, strategy)]
     if any(_priority(unit) < 0 for unit in units):
         raise RecordError
     masses = [(_priority(unit) + strategy.eps) ** strategy.alpha for unit in units]
@@ -156,10 +174,13 @@ def _raise_if_over(model: Model) -> None:
         raise EndOfStream if model.stream == "ended" else WriterLostError
 
 
-def _time_out(model: Model, read: Read, needs_n_at_once: bool) -> NoReturn:
+def _most_at_once(model: Model, read: Read) -> int:
     bounds = ["capacity", "max_groups"] if isinstance(read.unit, Groups) else ["capacity"]
-    hopeless = needs_n_at_once and any(read.n > (model.settings[bound] or math.inf) for bound in bounds)
-    raise ConfigError if hopeless else WaitTimeoutError
+    return int(min(model.settings[bound] or read.n for bound in bounds))
+
+
+def _time_out(model: Model, read: Read, needs_n_at_once: bool) -> NoReturn:
+    raise ConfigError if needs_n_at_once and read.n > _most_at_once(model, read) else WaitTimeoutError
 
 
 def _drop_stale(model: Model, subscription: str, read: Read) -> None:
@@ -169,9 +190,8 @@ def _drop_stale(model: Model, subscription: str, read: Read) -> None:
         if any(
             not _is_fresh(record, read.min_version) and read.narrowing.matches(record) for record in ready
         ):
-            model.totals["stale"] += len(ready)
             for record in ready:
-                model.finish(record, subscription)
+                model.skip(record, subscription, "stale")
             if members[0].group:
                 members[0].group.stale_for.add(subscription)
             skipped += ready
@@ -187,6 +207,13 @@ def _replayed_first(units: list[Unit], again: list[Record]) -> list[Unit]:
     )
 
 
+def _with_the_undrawn(units: list[Unit], drawn: list[int], budget: dict[str, int]) -> list[int]:
+    """A random lease may have stopped at any unit that did not fit, so those come next."""
+    taken = [unit for unit in units if unit[0].id in drawn]
+    others = [unit for unit in units if unit not in taken]
+    return drawn + [unit[0].id for unit in sorted(others, key=lambda u: choosing.fits([*taken, u], budget))]
+
+
 def lease(
     model: Model, client: Client, read: Read, subscription: str, partial: bool, drawn: list[int] | None
 ) -> tuple[Holding | None, list[list[Row]]]:
@@ -197,6 +224,9 @@ def lease(
         raise ConfigError
     read.narrowing.check(model)
     _drop_stale(model, subscription, read)
+    choosing.check_indexed(model, read.strategy, read.unit, read.budget)
+    while choosing.drop_uniform(model, subscription, getattr(read.unit, "varied", None), read.narrowing):
+        _drop_stale(model, subscription, read)
     harmless = {"ready"} if isinstance(read.unit, Episodes) else {"ready", "done"}
     units = [
         ready
@@ -209,12 +239,24 @@ def lease(
         units = _replayed_first(units, model.replays.get(subscription, []))
     statuses = {model.status(record, subscription) for record in model.records}
     more_may_come = model.stream == "open" or "waiting" in statuses
-    if len(units) < (read.n if more_may_come and not partial else 1):
+    least = read.n if more_may_come and not partial else 1
+    in_first_order = isinstance(read.strategy, Fifo) and not read.narrowing.conditions
+    ends = [r for r in model.replays.get(subscription, []) if subscription in r.filled and in_first_order]
+    if read.budget:
+        least = 1 if choosing.within(units, read.budget, ends)[1] else min(least, _most_at_once(model, read))
+    if len(units) < least:
         holds_one = any(each.client is client and each.subscription == subscription for each in model.leases)
         if not statuses & {"delayed", "waiting"} and (holds_one or "leased" not in statuses):
             _raise_if_over(model)
-        return (None, []) if partial else _time_out(model, read, needs_n_at_once=True)
+        return (None, []) if partial else _time_out(model, read, needs_n_at_once=not read.budget)
+    if read.budget and drawn:
+        drawn = _with_the_undrawn(units, drawn, read.budget)[: read.n]
     picks = _pick(units, [1] * len(units), read, client, drawn)
+    if read.budget:
+        count, used_up = choosing.within([unit for unit, _ in picks], read.budget, ends)
+        picks, last = picks[:count], picks[count - 1][0][-1]
+        if used_up and in_first_order and subscription in model.marks and subscription not in last.turns:
+            last.filled.add(subscription)
     holding = Holding(subscription, [record for unit, _ in picks for record in unit], client)
     model.leases.append(holding)
     model.give_turns(holding)
@@ -239,6 +281,7 @@ def _may_sample(model: Model) -> bool:
 def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) -> list[list[Row]]:
     client.prioritized |= isinstance(read.strategy, Prioritized)
     read.narrowing.check(model)
+    choosing.check_indexed(model, read.strategy, read.unit, None)
     fields = read.narrowing.shown
     most_uses = model.settings["max_uses"] or math.inf
     overlapping = isinstance(read.unit, NStep | Slices)
@@ -251,16 +294,18 @@ def sample(model: Model, client: Client, read: Read, drawn: list[int] | None) ->
         for unit in _whole_units(model, read.unit)
         if shown(unit) and read.narrowing.matches(*unit) and all(record.uses < most_uses for record in unit)
         if all(each in model.visible and _is_fresh(each, read.min_version) for each in shown(unit))
+        if not choosing.is_uniform(unit, getattr(read.unit, "varied", None))
     ]
-    allowed = [most_uses - max(record.uses for record in unit) for unit in units]
-    picks = _pick(units, allowed, read, client, drawn) if units and _may_sample(model) else []
+    allowed = [1 if read.distinct else most_uses - max(record.uses for record in unit) for unit in units]
+    enough = len(units) >= (read.n if read.distinct else 1)
+    picks = _pick(units, allowed, read, client, drawn) if enough and _may_sample(model) else []
     if len(picks) < read.n:
         _raise_if_over(model)
         if model.waiting and readers_are_behind(model):  # or they and this reader would wait for each other
             _count_sample(model, client, [], read.n)
             model.admit()
             return sample(model, client, read, drawn)
-        _time_out(model, read, not _is_random(read) and not isinstance(read.strategy, Freshest))
+        _time_out(model, read, read.distinct or not (_is_random(read) or isinstance(read.strategy, Freshest)))
     _count_sample(model, client, [record for unit, _ in picks for record in unit], read.n)
     rows = [
         [

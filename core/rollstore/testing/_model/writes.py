@@ -21,6 +21,7 @@ from rollstore.testing._model.buffer import (
     Model,
     Offer,
     Record,
+    Room,
     Waiting,
     Write,
     by_group,
@@ -30,7 +31,7 @@ from rollstore.testing._model.intake import offers_of
 
 
 class Load(NamedTuple):
-    capacity: int
+    capacity: float
     max_bytes: int
     max_groups: int
 
@@ -65,6 +66,7 @@ def _victims(model: Model) -> list[list[Record]]:
 
 
 def _make_room(model: Model, load: Load) -> bool:
+    load = load._replace(capacity=load.capacity + model.reserved)
     victims, leaving = _victims(model), list[list[Record]]()
     kept = model.visible
     while not _fits(model, kept, load):
@@ -79,6 +81,33 @@ def _make_room(model: Model, load: Load) -> bool:
                 unread[0].group.evicted = True
         model.remove(members)
     return True
+
+
+def make_room_to_reserve(model: Model, count: int) -> None:
+    settings = model.settings
+    if not settings["capacity"] and (settings["max_bytes"] or settings["max_groups"]):
+        raise ConfigError
+    if model.stream == "ended":
+        raise EndedError
+    if not _fits(model, [], Load(count, 0, 0)):
+        raise FullError
+    if model.waiting or not _make_room(model, Load(count, 0, 0)):
+        raise FullError if settings["on_full"] == "error" else WaitTimeoutError
+
+
+def _replace_lower_attempts(model: Model, offers: list[Offer]) -> None:
+    for offer in offers:
+        if offer.group is not None and offer.attempt > model.attempts.get(offer.group, 0):
+            model.attempts[offer.group] = offer.attempt
+            model.open_groups.pop(offer.group, None)
+            under_key = [r for r in model.records + model.kept if r.group and r.group.key == offer.group]
+            model.erase(
+                [record for record in under_key if record.group and not record.group.complete], "replaced"
+            )
+
+
+def _is_late(model: Model, offer: Offer) -> bool:
+    return offer.attempt < model.attempts.get(offer.group, 0)
 
 
 def _new_groups(model: Model, offers: list[Offer]) -> int:
@@ -104,6 +133,24 @@ def readers_are_behind(model: Model) -> bool:
     return owed > tolerance
 
 
+def _find_room(
+    model: Model, offers: list[Offer], largest_group: int, room: Room | None, first_in_line: bool
+) -> bool:
+    load = Load(len(offers), sum(size_of(offer.data) for offer in offers), _new_groups(model, offers))
+    if not _fits(model, [], load._replace(capacity=max(len(offers), largest_group))):
+        raise FullError
+    room = room if room and room.held >= len(offers) else None
+    if (not first_in_line and load.max_groups and not room) or readers_are_behind(model):
+        return False
+    if not _make_room(model, load._replace(capacity=-math.inf) if room else load):
+        if model.settings["on_full"] == "error":
+            raise FullError
+        return False
+    if room:
+        room.held -= len(offers)
+    return True
+
+
 def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | None:
     """None if it has to wait."""
     offers = waiting.to_store
@@ -115,16 +162,16 @@ def _try(model: Model, waiting: Waiting, first_in_line: bool) -> list[int] | Non
     if not model.noted <= (waiting.noted or set()):
         waiting.noted = None  # it leaves the line, and starts again when its caller wakes
         return None
-    load = Load(len(offers), sum(size_of(offer.data) for offer in offers), _new_groups(model, offers))
     largest_group = max(offer.group_size or 0 for offer in offers)
-    if not _fits(model, [], load._replace(capacity=max(len(offers), largest_group))):
-        raise FullError
-    if (not first_in_line and load.max_groups) or readers_are_behind(model):
-        return None
-    largest = max((record.priority for record in model.visible), default=1.0)
-    if not _make_room(model, load):
-        if model.settings["on_full"] == "error":
+    if any(offer.attempt for offer in offers):
+        if not _fits(
+            model, [], Load(max(len(offers), largest_group), sum(size_of(o.data) for o in offers), 0)
+        ):
             raise FullError
+        _replace_lower_attempts(model, offers)
+    largest = max((record.priority for record in model.visible), default=1.0)
+    offers = [offer for offer in offers if not _is_late(model, offer)]
+    if offers and not _find_room(model, offers, largest_group, waiting.room, first_in_line):
         return None
     records = _store(model, waiting, largest)
     _share_fate(model, records)
@@ -147,6 +194,20 @@ def admit(model: Model) -> None:
                 model.waiting.remove(waiting)
 
 
+def _arrive(model: Model, waiting: Waiting) -> list[int] | None:
+    """A higher attempt may free room, which the writes that already wait get first."""
+    if not any(offer.attempt for offer in waiting.to_store):
+        return _try(model, waiting, first_in_line=not model.waiting)
+    try:
+        ids = _try(model, waiting, first_in_line=not model.waiting)
+        if ids is None and model.waiting:
+            admit(model)
+            ids = _try(model, waiting, first_in_line=not model.waiting)
+        return ids
+    finally:
+        admit(model)
+
+
 def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
     """Start a write or look at it again; None while it waits. After an expiry it goes to the back."""
     if waiting.outcome is None and waiting not in model.waiting:
@@ -154,6 +215,8 @@ def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
         if not waiting.to_store:
             _store(model, waiting, 0)
             return []
+        if waiting.room and len(waiting.to_store) > waiting.room.left:
+            raise FullError
         if waiting.noted is None or not model.noted <= waiting.noted:
             waiting.noted = model.noted
             for offer in waiting.offers:
@@ -161,7 +224,7 @@ def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
         for offer in waiting.offers:
             offer.discarded = False
         model.hear_from(waiting.client)
-        waiting.outcome = _try(model, waiting, first_in_line=not model.waiting)
+        waiting.outcome = _arrive(model, waiting)
         if waiting.outcome is None:
             model.waiting.append(waiting)
     if isinstance(waiting.outcome, RollstoreError):
@@ -169,12 +232,14 @@ def wait_for_room(model: Model, waiting: Waiting) -> list[int] | None:
     return waiting.outcome
 
 
-def write(model: Model, client: Client, write: Write) -> list[int]:
+def write(model: Model, client: Client, write: Write, room: Room | None = None) -> list[int]:
     """With no time to wait."""
-    ids = wait_for_room(model, waiting := Waiting(client, write))
+    ids = wait_for_room(model, waiting := Waiting(client, write, room))
     if ids is None:
         model.withdraw([waiting])
         raise WaitTimeoutError
+    if room:
+        room.left -= len(ids)
     return ids
 
 
@@ -187,7 +252,7 @@ def _add_step(client: Client, key: Key, record: Record) -> None:
 
 
 def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Record]:
-    counts = Counter(offer.group for offer in waiting.to_store)
+    counts = Counter(offer.group for offer in waiting.to_store if not _is_late(model, offer))
     whole = {key: Group(key, count, count) for key, count in counts.items() if key is not None}
     records = []
     for offer in waiting.offers:
@@ -200,14 +265,17 @@ def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Reco
         record.id = model.totals["written"]
         model.totals["written"] += 1
         model.ratio_inserts += 1
+        records.append(record)
+        if _is_late(model, offer):
+            model.dropped.update((name, "late") for name in status)
+            continue
+        model.records.append(record)
         if offer.group is not None and offer.group_size:
             model.join_group(record, offer.group, offer.group_size)
         elif offer.group is not None:
             record.group = whole[offer.group]
         if offer.lacking or offer.discarded:
-            model.set_aside(record)
-        records.append(record)
-    model.records += records
+            model.set_aside(record, "lacking_fields")
     return records
 
 
@@ -218,21 +286,20 @@ def _share_fate(model: Model, records: list[Record]) -> None:
             model.evict(model.members(group))
         if model.settings["required_fields"] and any(r.anywhere("set_aside") for r in model.members(group)):
             for record in model.members(group):
-                model.set_aside(record)
+                model.set_aside(record, "lacking_fields")
         for name in model.settings["wait_for"]:
             if any(record.status[name] == "set_aside" for record in model.members(group)):
                 for record in model.members(group):
                     if record.status[name] == "ready":
-                        model.set_aside(record, [name])
+                        model.set_aside(record, "lacking_fields", [name])
                         model.settle([record])
         for record in model.members(group):
             for name in group.stale_for:
                 if record.status.get(name) == "ready":
                     mates = (each for each in model.records + model.kept if each.group is group)
                     since = max(each.done_since(name) for each in mates)
-                    model.finish(record, name)
+                    model.skip(record, name, "stale")
                     record.stale_since[name] = since
-                    model.totals["stale"] += 1
                     model.settle([record])
 
 
@@ -256,6 +323,7 @@ def reconfigure(model: Model, changes: dict[str, Any]) -> None:
     model.settings, names = new, new["subscriptions"]
     model.leases = [lease for lease in model.leases if lease.subscription in names]
     model.delays = [delay for delay in model.delays if delay.subscription in names]
+    model.dropped = Counter({key: count for key, count in model.dropped.items() if key[0] in names})
     model.replays = {name: again for name, again in model.replays.items() if name in names}
     for record in model.records + model.kept:
         first = "done" if record in model.kept else "ready" if record.visible else "set_aside"

@@ -1,6 +1,5 @@
 """Buffers in Redis, shared over the network: a stream holds the log, and a hash the chunks."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import redis
 from rollstore import Backend, Chunk, ConfigError, CorruptionError
 from rollstore.plugins import redact
 from rollstore_backends import _redis_checks
-from rollstore_backends._guard import Guard, GuardedBackend, LogChanged, Page, Ranges
+from rollstore_backends._guard import Guard, GuardedBackend, LogChanged, Page
 from rollstore_backends._options import TIMEOUT, seconds, warn_once
 from rollstore_backends._redis_link import Command, Link, raise_first_error
 from rollstore_backends._server_urls import check_server_url
@@ -43,13 +42,6 @@ _ADD_BEFORE_CHUNKS = _GUARDED_ADD % (b"flags=allow-oom", b"", _FIELD, _NOTE_NEW_
 _UNDO_CHUNKS = b"""#!lua flags=allow-oom
 local new = redis.call('HMGET', KEYS[1], '')[1]
 if new then for _, key in ipairs(cjson.decode(new)) do redis.call('HDEL', KEYS[1], key, '') end end"""
-
-_RANGES = b"""#!lua flags=no-writes
-local data, parts = redis.call('HMGET', KEYS[1], ARGV[1])[1], {}
-if not data then return false end
-local starts, stops = unpack(cjson.decode(ARGV[2]))
-for i, start in ipairs(starts) do parts[i] = string.sub(data, start + 1, stops[i]) end
-return table.concat(parts)"""
 
 
 class RedisBackend(GuardedBackend):
@@ -176,17 +168,6 @@ class RedisBackend(GuardedBackend):
             None if data is None else Chunk.from_bytes(key, data)
             for key, data in zip(keys, found, strict=True)
         ]
-
-    def load_ranges(self, ranges: Ranges) -> dict[str, bytes]:
-        if not self._can_guard or not ranges:  # it may not run scripts
-            return {}
-        # A script for each chunk, since no other client is served while one runs.
-        commands = [
-            [b"EVAL", _RANGES, b"1", self._chunks, key.encode(), json.dumps(own).encode()]
-            for key, own in ranges.items()
-        ]
-        raise_first_error(found := self._link.replies(commands))
-        return {key: data for key, data in zip(ranges, found, strict=True) if data is not None}
 
     def trim(self, position: int) -> None:
         self._link.call([b"XTRIM", self._log, b"MINID", b"0-%d" % min(position, self._newest())])

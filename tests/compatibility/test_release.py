@@ -77,6 +77,16 @@ def test_a_buffer_that_uses_nothing_new_opens_in_the_release(release, new_storag
     output_of(release(SETTINGS + program, json.dumps(settings), tmp_path / "s"))
 
 
+def test_the_release_reads_chunks_that_have_a_checksum_for_each_record(release, tmp_path):
+    with rollstore.open(tmp_path / "a.db") as buffer:
+        buffer.write([{"n": n, "obs": np.full(40, n), "tokens": np.full(n, n)} for n in range(100)])
+    program = """
+for n, record in enumerate(rollstore.open(sys.argv[1]).take(100).records()):
+    assert (record["n"], record["obs"].tolist(), record["tokens"].tolist()) == (n, [n] * 40, [n] * n)
+print(n)"""
+    assert output_of(release(program, tmp_path / "a.db")) == "99"
+
+
 STILL_OPEN = """
 old = rollstore.open(sys.argv[1])
 old.write({"n": 1})

@@ -77,7 +77,7 @@ def assert_right(batch, make):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("backend", ["sqlite", "postgresql", "mysql", "redis"])
+@pytest.mark.parametrize("backend", ["sqlite", "postgresql", "mysql"])
 def test_a_sample_beyond_the_cache_reads_a_small_multiple_of_its_bytes(backend, kind, new_storage, opened):
     make, settings = KINDS[kind]
     buffer = opened(rollstore.open(new_storage(backend), cache_bytes=0, seed=0, **settings))

@@ -82,6 +82,13 @@ class Memory(rollstore.Backend):
         read = rollstore.Chunk.from_bytes
         return [read(key, self.chunks[key]) if key in self.chunks else None for key in keys]
 
+    def load_ranges(self, ranges):
+        return {
+            key: b"".join(self.chunks[key][each] for each in map(slice, *own))
+            for key, own in ranges.items()
+            if key in self.chunks
+        }
+
     def trim(self, position):
         for old in [old for old in self.log if old < position]:
             del self.log[old]
@@ -116,6 +123,11 @@ def fill(buffer):
     buffer.requeue([2])
     buffer.delete([10])
     buffer.reconfigure(max_deliveries=3)
+
+
+def with_frames(number):
+    frames = np.arange(number, number + 3, dtype=np.uint8)[:, None] + np.zeros(200, np.uint8)
+    return {"obs": frames, "reward": 1.0, "images": [frames[0], "é" * 99], "tokens": np.arange(number)}
 
 
 def use(buffer):
@@ -209,10 +221,18 @@ class Corpus:
             Memory.trim(Memory, max(Memory.log) - 1)
             self.compacted = dict(Memory.log), dict(Memory.chunks)
         self.saved = self.path.read_bytes()
+        Memory.log, Memory.chunks = {}, {}
+        with rollstore.open(STORAGE, frames={"obs": 0, "images": None}) as buffer:
+            buffer._handle.engine.session.handle = 2**40
+            for method in ("lz4", "zstd"):
+                buffer.reconfigure(compress=method)
+                buffer.write([with_frames(number) for number in range(12)])
+                buffer.sample(4)  # imports the library
+            self.packed = dict(Memory.log), dict(Memory.chunks)
 
-    def _open(self, log, chunks):
+    def _open(self, log, chunks, **settings):
         Memory.log, Memory.chunks = dict(log), dict(chunks)
-        return rollstore.open(STORAGE)
+        return rollstore.open(STORAGE, **settings)
 
     def chunk(self, rng, sealed):
         log, chunks = self.stored
@@ -224,6 +244,20 @@ class Corpus:
         )
         rollstore.Chunk.from_bytes(key, data)
         use(self._open(log, chunks | {key: data}))
+
+    def frames(self, rng, sealed):
+        log, chunks = self.packed
+        key, data = rng.choice(list(chunks.items()))
+        rest = body(data)[1:]
+        if not sealed:
+            data = scramble(data, rng)
+        elif rng.random() < 0.4:  # the preamble has a length before it, as a description has
+            data = envelope.seal([b"P", mutated_records(rest, rng)], key, 2)
+        else:
+            end = LENGTH.size + LENGTH.unpack_from(rest)[0]
+            data = envelope.seal([b"P", rest[:end], mutated_records(rest[end:], rng)], key, 2)
+        use(self._open(log, chunks | {key: data}, cache_bytes=rng.choice([0, 1 << 20])))
+        rollstore.Chunk.from_bytes(key, data).records()
 
     def log(self, rng, sealed):
         log, chunks = self.stored
@@ -262,7 +296,7 @@ class Corpus:
         return TITLE + first + last + NUMBER.pack(len(TITLE + first))
 
 
-TARGETS = ["chunk", "log", "checkpoint", "snapshot"]
+TARGETS = ["chunk", "frames", "log", "checkpoint", "snapshot"]
 
 
 class OutOfBounds(BaseException):

@@ -55,7 +55,8 @@ class Order(NamedTuple):
     apart: list[int]
 
 
-def order_of(widths: list[int]) -> Order:
+@functools.lru_cache(maxsize=256)
+def order_of(widths: tuple[int, ...]) -> Order:
     """From the bytes of one value in each column, which are 0 for objects."""
     order, room = Order([], []), sum(widths) // _SHARE_OF_COPIES
     for index, width in enumerate(widths):
@@ -67,8 +68,9 @@ def order_of(widths: list[int]) -> Order:
     return order
 
 
-def _widths(records: ColumnSet) -> list[int]:
-    return [0 if c.kind == OBJECT else c.values.nbytes // records.length for c in records.columns.values()]
+def _widths(records: ColumnSet) -> tuple[int, ...]:
+    columns = records.columns.values()
+    return tuple([0 if c.kind == OBJECT else c.values.nbytes // records.length for c in columns])
 
 
 def reserved_bytes(records: ColumnSet) -> int:

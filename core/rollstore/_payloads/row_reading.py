@@ -44,7 +44,7 @@ class _Shape:
 
     def __init__(self, columns: tuple[RowColumn, ...], forms: Forms, is_packed: bool) -> None:
         self.columns, self.forms, self.is_packed = columns, forms, is_packed
-        widths = [column.width for column in columns]
+        widths = tuple(column.width for column in columns)
         self.order = order = row_checksums.order_of(widths)
         copied_bytes = CHECKSUM_BYTES + sum(widths[index] for index in order.copied)
         self.widths = np.array([copied_bytes, *(widths[index] for index in order.apart)])  # of a row's ranges

@@ -16,7 +16,7 @@ from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
 
 ROOT = Path(__file__).parents[2]
-MODELS = ["model_queue", "model_replay", "model_groups", "model_episodes", "model_changes"]
+MODELS = ["model_queue", "model_replay", "model_groups", "model_episodes", "model_changes", "model_rollouts"]
 
 
 class Leaky(QueueBackend):

@@ -93,6 +93,8 @@ class Reading:
         selection = read.unit.select(state.records, wanted, usable(state.records, read.min_version))
         status = status_of(state, self._session.handle, read, int(selection.count()))
         if budget := dict(read.budget):
+            if read.where or not read.picker.oldest_first:  # a claim that names its candidates ignores them
+                selection.filter.budget_ends = None
             anchors, status.fills_budget = budgets.oldest_within(selection, budget, read.n)
             for field in budget:
                 refuse_text(state.records, field, selection.members(anchors)[0], "a budget")

@@ -23,8 +23,10 @@ _SPACES = ("observation_space", "action_space")
 _SPACE_KINDS = ("Box", "Discrete", "MultiBinary", "MultiDiscrete", "Dict", "Tuple")
 _RENAMED = {"input": "input_", "lambda": "lambda_", "framework": "framework_str"}
 _NOT_ATTRIBUTES = ("callbacks", "model_config", "rl_module_spec", "train_batch_size_per_learner")
-_TEXT = ("input_", "input_read_method_kwargs", "env")
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # YAML 1.1 takes 1e-3 for text
+_TEXT = ("input_", "input_read_method_kwargs", "env", "env_config")
+# YAML 1.1 takes 1e-3 for text, and an environment variable is always text.
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TRUTH = {"true": True, "false": False}
 
 
 def offline_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
@@ -37,11 +39,7 @@ def offline_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     settings = {_RENAMED.get(key, key): value for key, value in given.items()}
     settings = {key: value if key in _TEXT else _resolved(key, value) for key, value in settings.items()}
     config = _default_config(settings.pop("algorithm", "BC"))
-    known = [*(name for name in vars(config) if not name.startswith("_")), *_NOT_ATTRIBUTES, "algorithm"]
-    for key in settings:
-        if key not in known and key not in vars(config):  # RLlib would set it without a word
-            close = "".join(f": did you mean {name!r}?" for name in difflib.get_close_matches(key, known, 1))
-            raise ConfigError(f"{type(config).__name__} has no setting {key!r}{close}")
+    _check_keys(settings, config)
     if not settings.get("input_"):
         raise ConfigError("input_ must name the buffer to train on")
     settings |= _spaces_of(settings)
@@ -66,6 +64,21 @@ def _default_config(algorithm: Any) -> Any:
     return get_trainable_cls(algorithm.upper()).get_default_config()
 
 
+def _check_keys(settings: Mapping[str, Any], config: Any) -> None:
+    """RLlib would take any key and any value without a word."""
+    known = [*(name for name in vars(config) if not name.startswith("_")), *_NOT_ATTRIBUTES, "algorithm"]
+    for key, value in settings.items():
+        if key not in known and key not in vars(config):
+            close = difflib.get_close_matches(str(key), known, 1)
+            hint = f": did you mean {close[0]!r}?" if close else ""
+            raise ConfigError(f"{type(config).__name__} has no setting {key!r}{hint}")
+        if isinstance(value, str) and value != "auto":
+            default = getattr(config, key, None)
+            if isinstance(default, int | float):
+                wanted = "true or false" if isinstance(default, bool) else "a number"
+                raise ConfigError(f"{key} must be {wanted}, got {value!r}")
+
+
 def _resolved(key: Any, value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _resolved(name, part) for name, part in value.items()}
@@ -76,9 +89,9 @@ def _resolved(key: Any, value: Any) -> Any:
             return pkgutil.resolve_name(value)
         except (ImportError, AttributeError, ValueError) as error:
             raise ConfigError(f"{key}: cannot import {value!r}: {error}") from error
-    if isinstance(value, str) and _EXPONENT.fullmatch(value):
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
         return int(number) if (number := float(value)).is_integer() else number
-    return value
+    return _TRUTH.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def _spaces_of(settings: Mapping[str, Any]) -> dict[str, Any]:

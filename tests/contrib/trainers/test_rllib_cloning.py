@@ -102,7 +102,7 @@ def test_a_restored_clone_acts_on_tuples(from_text, open_sqlite, tmp_path):
     assert [act(hand) for hand in hands] == [hand[0] < 17 for hand in hands]
 
 
-def test_names_become_classes_and_exponents_numbers(from_text):
+def test_text_becomes_classes_numbers_and_truth_values(from_text):
     from ray.rllib.algorithms import MARWILConfig
 
     from rollstore_contrib.trainers.rllib import NestedBCModule, RollstoreOfflineData
@@ -116,8 +116,11 @@ def test_names_become_classes_and_exponents_numbers(from_text):
         lr: [[0, 1e-3], [1e6, 1E-4]]
         observation_space: {Tuple: [{Box: {low: [0, -inf], high: 1}}, {MultiDiscrete: {nvec: [2, 3]}}]}
         env: Pendulum-v1
+        train_batch_size_per_learner: "${UNSET_BATCH_SIZE:-64}"
+        normalize_actions: "False"
     """)
     assert (type(config), config.input_, config.lr) == (MARWILConfig, "1e3", [[0, 0.001], [10**6, 0.0001]])
+    assert (config.train_batch_size_per_learner, config.normalize_actions) == (64, False)
     assert config.offline_data_class is RollstoreOfflineData
     assert config.rl_module_spec.module_class is NestedBCModule
     assert config.model_config["fcnet_hiddens"] == [8]
@@ -130,6 +133,8 @@ def test_names_become_classes_and_exponents_numbers(from_text):
     ("change", "message"),
     [
         ({"train_batch_size_per_lerner": 8}, "did you mean 'train_batch_size_per_learner'"),
+        ({"lr": "0,001"}, "lr must be a number"),
+        ({"materialize_data": "nope"}, "must be true or false"),
         ({"algorithm": "PPO"}, "must be one of BC"),
         ({"input_": None}, "must name the buffer"),
         ({"env": None}, "give env, or both"),

@@ -59,6 +59,14 @@ def test_states_and_priorities_go_back_to_the_real_steps(every_storage, opened):
     assert buffer.get(range(6)).priorities.tolist() == [7, 7, 8, 8, 8, 9]
 
 
+@pytest.mark.parametrize("priority", ["max", "mean"])
+def test_slices_are_prioritized_before_any_priority_is_written(priority):
+    buffer = rollstore.open()
+    buffer.write(episode(4), episode=0)
+    batch = buffer.sample(9, strategy="prioritized", unit=Slices(3, pad=True, priority=priority))
+    assert np.allclose(batch.probabilities, 1 / 4)
+
+
 def test_values_of_another_shape_than_the_step_ids_change_nothing():
     buffer = rollstore.open()
     buffer.write(episode(4), episode=0)

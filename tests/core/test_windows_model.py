@@ -196,3 +196,25 @@ def test_named_places_reach_every_stored_step_of_the_episode_and_no_other(turns,
                 assert set(drawn[:, 4:].flat) == set(left[anchor])
 
     play("queue://", turns, capacity, check)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_episodes_stay_right_through_a_long_run_with_reads_at_any_distance(seed):
+    """Long enough for the lists of steps to move, to be given up and to be built again."""
+    rng, model = np.random.default_rng(seed), Model(300)
+    buffer = rollstore.open(capacity=300, on_full="evict")
+    for _ in range(40):
+        for _ in range(rng.choice([1, 1, 1, 3, 10, 60])):
+            keys = rng.integers(8, size=30) if rng.random() < 0.5 else np.arange(30)
+            steps = [(key, "T" if rng.random() < 0.1 else ".") for key in keys.tolist()]
+            buffer.write(model.write(steps), episode=keys)
+        doomed = rng.choice(model.stored, rng.integers(4)).tolist()
+        model.stored = [step for step in model.stored if step not in doomed]
+        buffer.delete(doomed)
+        lasts = {a: [step for step in model.episode_of[a] if step in model.stored][-1] for a in model.stored}
+        found = {
+            a: last
+            for b in buffer.scan(300, unit=Elsewhere(True))
+            for a, last in zip(b.ids, b["n"][:, 0], strict=True)
+        }
+        assert found == {anchor: last for anchor, last in lasts.items() if model.ends[last]}

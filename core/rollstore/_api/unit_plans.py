@@ -83,4 +83,4 @@ def _describe_steps(records: ColumnSet, step_ids: np.ndarray | None, layout: Lay
     if step_ids is None or layout is None:
         records.meta.step_ids = None
     else:
-        records.meta.step_ids, records.meta.places = step_ids[:, list(layout.indices)], layout.by_field
+        records.meta.step_ids, records.meta.places = step_ids.take(layout.indices, 1), layout.by_field

@@ -89,7 +89,7 @@ class SpanSelection(Selection):
         return found[0] if len(found) == 1 else np.unique(np.concatenate(found))
 
     def combine(self, column: TableColumn, anchors: np.ndarray, how: np.ufunc) -> np.ndarray:
-        if column is not self.records.priority or self._anchors.priority == "first":
+        if column is not self.records.priority or column.values is None or self._anchors.priority == "first":
             return column[anchors]
         steps, real = (each[self._anchors.before :] for each in self.span(anchors))
         if self._anchors.priority == "max":
@@ -129,7 +129,7 @@ class Steps(Unit, frozen=True):
         columns: Columns = projected(gather(rows, top_level(fields)), fields).columns if self.flat else {}
         checked = len(span) == 1
         for load in self.loads:
-            at = steps[:, list(load.indices)]
+            at = steps.take(load.indices, 1)
             # An episode's flags are checked over the whole span. A slice loads that anyway.
             covers_span = load.fields is None and not checked and np.array_equal(at, span.T)
             names = fields if load.fields is None else load.fields
@@ -158,7 +158,7 @@ class Steps(Unit, frozen=True):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows as [n, places], and a mask of those that are not padding."""
         indices = [self.anchors.before + (0 if isinstance(place, str) else place) for place in self.places]
-        steps, real = span[indices], real_span[indices]
+        steps, real = span.take(indices, 0), real_span.take(indices, 0)
         for index, place in enumerate(self.places):
             if isinstance(place, str):
                 fractions = np.full(len(rows), _ALMOST_1) if place == "last" else rng.random(len(rows))

@@ -1,8 +1,6 @@
 """Links each step to its neighbours in its episode, however the episodes interleave."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,6 @@ DERIVED_COLUMNS = ("intact", "step number")
 _NOT_YET, _ENDS_HERE = -1, -2
 # In place of the id of the previous step: there is none, or it was never written.
 _STARTS_HERE, _LOST = CLOSED, -2
-_NO_STEPS = (-1,)  # an id that is never found
 
 
 def _latest(marked: np.ndarray) -> np.ndarray:
@@ -141,41 +138,38 @@ class EpisodeLinks:
     def member_ids(self, rows: np.ndarray) -> list[np.ndarray]:
         """For each row that starts a finished, intact episode, its steps."""
         members = [NO_ROWS] * len(rows)
-        indices = np.flatnonzero(self._intact[rows])
-        if len(indices):
-            indices, stored = indices[self.finished(rows[indices])], self._stored.current()
-            for index, episode in zip(indices.tolist(), self.id_of[rows[indices]].tolist(), strict=True):
-                members[index] = np.array(stored[episode], np.int64)
+        if len(indices := np.flatnonzero(self._intact[rows])):
+            indices = indices[self.finished(rows[indices])]
+            starts, ends = self._stored.bounds(rows[indices])
+            for index, start, end in zip(indices.tolist(), starts.tolist(), ends.tolist(), strict=True):
+                members[index] = self._stored.ids[start:end].copy()
         return members
 
     def finished(self, rows: np.ndarray) -> np.ndarray:
         """A mask of the living rows whose episode has ended at a stored step, or that have no episode."""
-        stored = self._stored.current()
-        lasts = [stored.get(episode, _NO_STEPS)[-1] for episode in self.id_of[rows].tolist()]
-        return self.following[self._table.find(np.array(lasts, np.int64))] == _ENDS_HERE  # type: ignore[no-any-return]
+        starts, ends = self._stored.bounds(rows)
+        return self.following[self._stored_at(rows, ends - 1, ends > starts)] == _ENDS_HERE  # type: ignore[no-any-return]
 
     def with_whole_episodes(self, rows: np.ndarray) -> np.ndarray:
         """These rows and, for each that ends an episode, all its stored steps. Some may repeat."""
         if not len(ended := rows[self.following[rows] == _ENDS_HERE]):
             return rows
-        stored = self._stored.current()
-        steps = b"".join([stored[episode] for episode in set(self.id_of[ended].tolist()) & stored.keys()])
-        return np.concatenate([rows, self._table.find(np.frombuffer(steps, np.int64))])
+        return np.concatenate([rows, self._table.find(self._stored.steps_of(self.id_of[ended]))])
 
     def among_stored(self, rows: np.ndarray, fractions: np.ndarray, from_own: bool) -> np.ndarray:
-        """For each row, the step that lies this far through the stored steps of its episode.
+        """For each living row, the step that lies this far through the stored steps of its episode.
 
         Fractions are below 1. `from_own` leaves out the steps before the row's own.
         """
-        episodes, ids = self.id_of[rows], self._table.ids[rows]
-        linked = np.flatnonzero(episodes != NO_EPISODE)
-        # `map` keeps these loops in C.
-        lists = list(map(self._stored.current().__getitem__, episodes[linked].tolist()))
-        starts = np.fromiter(map(bisect_left, lists, ids[linked].tolist()), np.int64) if from_own else 0
-        counts = np.fromiter(map(len, lists), np.int64) - starts
-        indices = starts + (fractions[linked] * counts).astype(np.int64)
-        ids[linked] = np.fromiter(map(getitem, lists, indices.tolist()), np.int64)
-        return self._table.find(ids)
+        starts, ends = self._stored.bounds(rows)
+        firsts = self._stored.places(rows) if from_own else starts
+        return self._stored_at(rows, firsts + (fractions * (ends - firsts)).astype(np.int64), ends > starts)
+
+    def _stored_at(self, rows: np.ndarray, places: np.ndarray, has_episode: np.ndarray) -> np.ndarray:
+        """A record without an episode stands for itself."""
+        if not len(self._stored.ids):
+            return rows
+        return np.where(has_episode, self._table.find(self._stored.ids.take(places, mode="clip")), rows)
 
     def earlier(self, rows: np.ndarray, length: int) -> np.ndarray:
         """Like `windows`, but backwards. The first step of an episode repeats."""

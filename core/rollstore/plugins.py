@@ -9,11 +9,13 @@ from rollstore._base.secrets import redact
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import HookSpecs, hookimpl
 from rollstore._ray.joining import join_ray
+from rollstore._records.targets import gather_into
 
 __all__ = [
     "HookSpecs",
     "file_format",
     "file_formats",
+    "gather_into",
     "hookimpl",
     "join_ray",
     "open_argument",

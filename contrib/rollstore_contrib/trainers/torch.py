@@ -1,4 +1,4 @@
-"""PyTorch data sets that give whole batches, so load them with `DataLoader(dataset, batch_size=None)`."""
+"""Feeds a PyTorch learner. The data sets give whole batches: use `DataLoader(dataset, batch_size=None)`."""
 
 import itertools
 import math
@@ -10,13 +10,28 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from rollstore import Batch, Buffer, ConfigError, EndOfStream, Lease, Reader, WaitTimeoutError
+from rollstore import Batch, Buffer, ConfigError, EndOfStream, Lease, Queue, Reader, WaitTimeoutError
+from rollstore_contrib.trainers._prefetching import Prefetcher
 from rollstore_contrib.trainers._torch_place import WITHOUT_PREPARE, Place, check_divisible
+from rollstore_contrib.trainers._torch_route import route_to
 
-__all__ = ["QueueDataset", "SampleDataset", "ScanDataset"]
+__all__ = ["QueueDataset", "SampleDataset", "ScanDataset", "prefetch"]
 
 _Transform = Callable[[Batch], Any] | None
 _SECONDS_BETWEEN_END_CHECKS = 0.5
+
+
+def prefetch(
+    reader: Reader | Queue, n: int, *, device: Any = None, lease: bool = False, **read: Any
+) -> Prefetcher:
+    """Endless samples of `n` units that are already on the device, so that `batch.to_torch()` copies nothing.
+
+    `device` defaults to CUDA where there is one. Other keywords go to `sample`, and `seed` decides all draws.
+
+    With `lease=True` or a `subscription` it leases until the stream ends, and acknowledges each batch when
+    the loop asks for the next. Stop it with `close()` or `with`.
+    """
+    return Prefetcher(reader, n, route_to(device), lease, read)
 
 
 class _Dataset(IterableDataset):  # type: ignore[misc]

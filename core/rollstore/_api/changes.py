@@ -30,8 +30,8 @@ def change_of(ids: Any, columns: Any, limits: Limits, version: Any = None) -> Ch
     if shaped.ndim == 2:
         found = {path: _for_each_step(path, column, shaped.shape) for path, column in found.items()}
     for path, column in found.items():
-        if len(column.values) != len(checked):
-            raise bad_field(None, path, f"{len(checked)} ids need as many values, got {len(column.values)}")
+        if column.shape[0] != len(checked):
+            raise bad_field(None, path, f"{len(checked)} ids need as many values, got {column.shape[0]}")
         if path[0] in END_FLAGS:
             raise bad_field(None, path, "an end flag cannot be updated, since it decides the episodes")
     if not len(checked):
@@ -54,7 +54,7 @@ def change_of(ids: Any, columns: Any, limits: Limits, version: Any = None) -> Ch
 
 def _for_each_step(path: Path, column: Column, shape: tuple[int, ...]) -> Column:
     """With ids of the shape [n, steps], a column has those two axes, or already one value for each id."""
-    is_flat = len(column.values) == shape[0] * shape[1] and column.values.shape[:2] != shape
+    is_flat = column.shape[0] == shape[0] * shape[1] and column.shape[:2] != shape
     return column if is_flat else flattened(path, column, shape, "window, step")
 
 

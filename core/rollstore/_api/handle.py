@@ -21,11 +21,11 @@ from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, Re
 from rollstore._base.logs import logger
 from rollstore._base.secrets import redact
 from rollstore._base.waiting import Steps, run
-from rollstore._batches import intake
+from rollstore._batches import device_intake, intake
 from rollstore._batches.batch import Batch, batch_of
 from rollstore._batches.intake import WriteOptions
 from rollstore._batches.per_record import TupleKeys
-from rollstore._config.config import StorageConfig, limits_of
+from rollstore._config.config import StorageConfig, device_of, limits_of
 from rollstore._config.settings import STORED
 from rollstore._engine import commands
 from rollstore._engine.interface import Change, Engine, Reason
@@ -71,6 +71,7 @@ class Handle:
         self, config: StorageConfig, snapshot: str | None = None, engine: Engine | None = None
     ) -> None:
         in_ray = config.wrap_in_ray and not connecting.is_served(config)  # which refuses it
+        self._device = device_of(config)
         self.config = config = with_namespace(config) if in_ray else config
         self.limits = limits_of(config)
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
@@ -117,7 +118,8 @@ class Handle:
         return f"{self.config.name!r} on {redact(self.config.path) or self.config.storage_type}"
 
     def prepare(self, data: Any, options: WriteOptions) -> Prepared:
-        batch, when_accepted = intake.to_columns(data, self.limits), []
+        to_columns = intake.to_columns if self._device is None else device_intake.to_columns
+        batch, when_accepted = to_columns(data, self.limits), []
         if isinstance(options.episode, tuple):
             options = msgspec.structs.replace(
                 options, episode=self._tuple_keys.spread(options.episode, batch)
@@ -151,6 +153,7 @@ class Handle:
         return ids
 
     def observed(self, records: ColumnSet) -> Batch:
+        records.device = self._device
         if self.hooks:
             self.hooks.after_read(records)
         return batch_of(records)
@@ -264,6 +267,8 @@ class Handle:
         return 0 if change is None else self.engine.execute(commands.Update(change))
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
+        if self.engine.prioritize_at_once(ids, priorities):
+            return
         checked, values = intake.ids_with_priorities(ids, priorities)
         if self._samples_by_mass:
             _refuse_negative(values)

@@ -9,7 +9,7 @@ from rollstore._api.protocols import PathLike
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
 from rollstore._base.waiting import call
-from rollstore._config.config import Target, make_config
+from rollstore._config.config import Target, device_of, make_config
 from rollstore._ray.joining import stop_remote_buffer
 from rollstore._sockets.child import ServerProcess
 from rollstore._sockets.host import MOST_MESSAGE_BYTES
@@ -58,7 +58,9 @@ def serve(
     `target` and the settings are those of `open`. By default it listens at a new socket that only this user
     can reach. Use it with `with`, or call `close`.
     """
-    return ServerProcess(make_config(target, settings), listen, whole_number("max_message", max_message))
+    config = make_config(target, settings)
+    device_of(config, served=True)  # which refuses any
+    return ServerProcess(config, listen, whole_number("max_message", max_message))
 
 
 def shutdown(target: Target | Buffer | AsyncBuffer | None = None, **settings: Any) -> bool:

@@ -264,13 +264,33 @@ class Batch:
         return batch_of(self._set.with_columns(kept | added))
 
     def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
-        """The fields as tensors where they are numeric, and as lists by record where they do not stack."""
-        return convert.to_torch({name: self.get(name) for name in self.keys()}, device, float_dtype)
+        """The fields as tensors where they are numeric, and as lists by record where they do not stack.
+
+        They are on the CPU by default, or on the device of the buffer that they were read from.
+        """
+        return convert.to_torch(
+            self._for_torch(), self._set.device if device is None else device, float_dtype
+        )
+
+    def to_jax(self, device: Any = None) -> dict[str, Any]:
+        """Like `to_torch`, with JAX arrays. `device` may also be a sharding."""
+        return convert.to_jax(self._for_jax(), device)
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """The same batch with a copy of its fields on a device, which `to_torch()` then gives as it is.
+
+        For a device or sharding of JAX, `to_jax()` does. `non_blocking` is as in PyTorch.
+        """
+        records = self._set.with_columns(self._set.columns)
+        if convert.is_for_jax(device):
+            return _Placed(records, None, self.to_jax(device))
+        records.device = device
+        return _Placed(records, convert.to_torch(self._for_torch(), device, None, non_blocking), None)
 
     def to_tensordict(self, device: Any = None, float_dtype: Any = None) -> Any:
         """The fields as a `TensorDict` with one row for each record, and jagged tensors for ragged arrays."""
-        columns = {name: self.get(name) for name in self.keys()}
-        return convert.to_tensordict(columns, len(self), device, float_dtype)
+        device = self._set.device if device is None else device
+        return convert.to_tensordict(self._for_torch(), len(self), device, float_dtype)
 
     def to_arrow(self) -> Any:
         """The fields as a `pyarrow.Table`, with nulls for gaps."""
@@ -307,14 +327,28 @@ class Batch:
             raise MissingFieldError(unknown("field", name, map(".".join, self._set.columns)))
         return path or (name,)
 
-    def _column(self, path: Path, fill: Any) -> Any:
+    def _for_torch(self) -> dict[str, Any]:
+        """Like `get` for each field, but what is on a device stays there."""
+        found, ragged = {}, self._set.ragged
+        for path, column in self._set.columns.items():
+            if len(path) == 1 and column.kind != OBJECT and path not in ragged:
+                found[path[0]] = column.values if column.tensor is None else column.tensor
+            elif path[0] not in found:
+                found[path[0]] = self._column(path[:1], None, or_tensor=True)
+        return found
+
+    def _for_jax(self) -> dict[str, Any]:
+        return {name: self._column((name,), None) for name in self.keys()}
+
+    def _column(self, path: Path, fill: Any, or_tensor: bool = False) -> Any:
         own = self._set.columns.get(path)
         if own is not None and own.kind != OBJECT and path not in self._set.ragged:
-            return own.values  # every record has it, so none has anything below it
+            # Every record has it, so none has anything below it.
+            return own.tensor if or_tensor and own.tensor is not None else own.values
         below = self._set.below(path)
         if below and path not in below:
             children = dict.fromkeys(other[len(path)] for other in below)
-            return {child: self._column((*path, child), fill) for child in children}
+            return {child: self._column((*path, child), fill, or_tensor) for child in children}
         trimmed = {other[len(path) - 1 :]: column for other, column in below.items()}
         items = [record.get(path[-1], MISSING) for record in records_of(trimmed, self._set.length)]
         gaps = [index for index, item in enumerate(items) if item is MISSING]
@@ -363,6 +397,31 @@ class Batch:
         return part
 
 
+class _Placed(Batch):
+    """What `Batch.to` gives."""
+
+    __slots__ = ("arrays", "tensors")
+
+    def __init__(
+        self, records: ColumnSet, tensors: dict[str, Any] | None, arrays: dict[str, Any] | None
+    ) -> None:
+        self._set, self.tensors, self.arrays = records, tensors, arrays
+
+    def _for_torch(self) -> dict[str, Any]:
+        return self.tensors or super()._for_torch()
+
+    def _for_jax(self) -> dict[str, Any]:
+        return self.arrays or super()._for_jax()
+
+    def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
+        if self.tensors and device is None and float_dtype is None:
+            return dict(self.tensors)
+        return super().to_torch(device, float_dtype)
+
+    def to_jax(self, device: Any = None) -> dict[str, Any]:
+        return dict(self.arrays) if self.arrays and device is None else super().to_jax(device)
+
+
 def _check_padding(side: Side, by: PaddedBy) -> None:
     for name, given, choices in (("side", side, get_args(Side)), ("by", by, get_args(PaddedBy))):
         if given not in choices:
@@ -370,9 +429,9 @@ def _check_padding(side: Side, by: PaddedBy) -> None:
 
 
 def _common_length(columns: Columns) -> int:
-    lengths = {len(column.values) for column in columns.values()}
+    lengths = {column.shape[0] for column in columns.values()}
     if len(lengths) > 1:
-        listed = ", ".join(f"{'.'.join(path)!r} has {len(c.values)}" for path, c in columns.items())
+        listed = ", ".join(f"{'.'.join(path)!r} has {c.shape[0]}" for path, c in columns.items())
         raise RecordError(f"columns differ in length: {listed}")
     return lengths.pop() if lengths else 0
 

@@ -7,18 +7,18 @@ import numpy as np
 from rollstore._base.errors import RecordError
 from rollstore._batches.per_record import episode_keys_of
 from rollstore._records.column_set import ColumnSet, no_records
-from rollstore._records.columns import OBJECT, Column, Columns, bad_field, column_of, dense
+from rollstore._records.columns import ARRAY, OBJECT, SCALAR, Column, Columns, bad_field, column_of
 from rollstore._records.values import Path
 
 
 def flattened(path: Path, column: Column, shape: tuple[int, ...], axes: str) -> Column:
     """Raises RecordError unless the column's first two axes have this shape. `axes` says what they are."""
-    values = column.values
     if column.kind != OBJECT:
-        if values.shape[:2] == shape:
-            return dense(values.reshape(shape[0] * shape[1], *values.shape[2:]))
-        found = f"shape {values.shape}"
-    elif len(values) == shape[0] and all(_length(row) == shape[1] for row in values):
+        if column.shape[:2] == shape:
+            rest = column.shape[2:]
+            return column.reshaped(ARRAY if rest else SCALAR, (shape[0] * shape[1], *rest))
+        found = f"shape {column.shape}"
+    elif len(values := column.values) == shape[0] and all(_length(row) == shape[1] for row in values):
         return column_of([item for row in values for item in row])
     else:
         found = f"{len(values)} rows, or rows of another length"
@@ -34,12 +34,12 @@ def steps_of(columns: Columns, episode: Any) -> ColumnSet:
     if not columns:
         raise RecordError("a block needs at least one field")
     first_path, first = next(iter(columns.items()))
-    if not len(first.values):
+    if not first.shape[0]:
         return no_records()
-    width = _length(first.values[0])
+    width = first.shape[1] if len(first.shape) > 1 else _length(first.values[0])
     if width is None:
         raise bad_field(None, first_path, "expected [time, environment, ...], got only one axis")
-    shape = (len(first.values), width)
+    shape = (first.shape[0], width)
     flat = {path: flattened(path, column, shape, "time, environment") for path, column in columns.items()}
     keys = np.arange(width) if episode is None else episode
     if isinstance(keys, str) or not hasattr(keys, "__len__") or len(keys) != width:

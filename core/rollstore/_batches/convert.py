@@ -1,32 +1,68 @@
-"""Columns as PyTorch tensors, as TensorDicts and as Arrow tables."""
+"""Columns as PyTorch tensors, as TensorDicts, as JAX arrays and as Arrow tables."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rollstore._base.errors import RecordError
 from rollstore._base.names import require
+from rollstore._records import tensors
 from rollstore._records.dtypes import is_ml_dtype, is_numeric
 
 
-def to_torch(columns: dict[str, Any], device: Any, float_dtype: Any) -> dict[str, Any]:
-    torch = require("torch", "Batch.to_torch")
+def _mapped(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(item, convert) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mapped(item, convert) for item in value]
+    return convert(value)
+
+
+def to_torch(
+    columns: dict[str, Any], device: Any, float_dtype: Any, non_blocking: bool = False
+) -> dict[str, Any]:
+    """From arrays and tensors. A device of None means the CPU."""
+    torch = sys.modules.get("torch") or require("torch", "Batch.to_torch")
 
     def convert(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: convert(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [convert(item) for item in value]
-        if not isinstance(value, np.ndarray) or not is_numeric(value.dtype):
-            return value
-        if is_ml_dtype(value.dtype):
-            bits = np.require(value, requirements=["C", "W"]).view(f"i{value.itemsize}")
-            tensor = torch.from_numpy(bits).view(getattr(torch, value.dtype.name))
+        if isinstance(value, np.ndarray) and is_numeric(value.dtype):
+            if device is not None and tensors.is_permuted(value):  # which a device undoes much faster
+                return convert(torch.from_numpy(value)).contiguous()
+            tensor = tensors.from_numpy(value)
+        elif isinstance(value, torch.Tensor):
+            tensor = value
         else:
-            tensor = torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
-        return tensor.to(device=device, dtype=float_dtype if tensor.is_floating_point() else None)
+            return value
+        dtype = float_dtype if float_dtype is not None and tensor.is_floating_point() else None
+        if dtype is None and (tensor.is_cpu if device is None else tensor.device == device):
+            return tensor
+        # Nothing would wait for a copy to the host that does not block.
+        return tensor.to("cpu" if device is None else device, dtype, non_blocking and tensor.is_cpu)
 
-    return {name: convert(column) for name, column in columns.items()}
+    return _mapped(columns, convert)  # type: ignore[no-any-return]
+
+
+def is_for_jax(device: Any) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(device, jax.Device | jax.sharding.Sharding)
+
+
+def to_jax(columns: dict[str, Any], device: Any) -> dict[str, Any]:
+    """From arrays of NumPy and of JAX."""
+    jax, arrays = require("jax", "Batch.to_jax"), []
+
+    def is_array(value: Any) -> bool:
+        return isinstance(value, np.ndarray | jax.Array) and is_numeric(value.dtype)
+
+    def collect(value: Any) -> None:
+        if is_array(value):
+            arrays.append(value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("=")))
+
+    _mapped(columns, collect)
+    placed = iter(jax.device_put(arrays, device))  # one call costs much less than one for each
+    return _mapped(columns, lambda value: next(placed) if is_array(value) else value)  # type: ignore[no-any-return]
 
 
 def to_tensordict(columns: dict[str, Any], length: int, device: Any, float_dtype: Any) -> Any:

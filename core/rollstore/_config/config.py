@@ -17,6 +17,7 @@ from rollstore._base.secrets import redact
 from rollstore._config.files import CONFIG_SUFFIXES, load_config
 from rollstore._config.settings import STORED, checked, convert
 from rollstore._format.settings import Count
+from rollstore._records import tensors
 from rollstore._records.values import Limits
 
 _TYPE_OF_SUFFIX = {".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".duckdb": "duckdb"}
@@ -32,6 +33,7 @@ _HANDLE_SETTINGS: dict[str, Any] = {
     "seed": _Natural | None,
     "hooks": tuple[Any, ...],
     "cache_bytes": _Natural,
+    "device": str | None,
     "wrap_in_ray": bool,
     "ray_namespace": str | None,
     "shards": Count,
@@ -79,6 +81,7 @@ class StorageConfig:
     hooks: Sequence[Any] = ()
     cache_bytes: int = 1 << 30
     limits: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    device: Any = None
     wrap_in_ray: bool = False
     ray_namespace: str | None = None
     shards: int = 1
@@ -88,6 +91,7 @@ class StorageConfig:
         for name, expected in _HANDLE_SETTINGS.items():
             value = getattr(self, name)
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            value = str(value) if type(value).__module__ == "torch" else value  # a torch.device
             values[name] = convert(name, value, expected)
         for name, value in values.items():
             object.__setattr__(self, name, value)
@@ -96,6 +100,8 @@ class StorageConfig:
             raise ConfigError(f"name cannot be {self.name!r}: it has a lone surrogate")
         if self.shards > 1 and not self.wrap_in_ray:
             raise ConfigError(f"shards={self.shards} needs wrap_in_ray=True")
+        if self.device is not None and self.compress:
+            raise ConfigError("device and compress exclude each other: use frames to save room on a device")
 
     def __repr__(self) -> str:
         default = StorageConfig()
@@ -116,6 +122,18 @@ def stored_settings(config: StorageConfig) -> dict[str, Any]:
 def limits_of(config: StorageConfig) -> Limits:
     limits: Limits = convert("limits", config.limits, Limits)
     return limits
+
+
+def device_of(config: StorageConfig, served: bool = False) -> tensors.Device:
+    """None unless the config names one. Only then is PyTorch imported."""
+    if config.device is None:
+        return None
+    if config.storage_type != "queue" or config.wrap_in_ray or served:
+        raise ConfigError(
+            "only a queue:// buffer in this process can live on a device. To read any other buffer onto "
+            "one, use rollstore_contrib.trainers.torch.prefetch"
+        )
+    return tensors.device_named(config.device, "the setting device")
 
 
 def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageConfig:

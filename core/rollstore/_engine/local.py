@@ -22,6 +22,7 @@ from rollstore._format.settings import Settings
 from rollstore._format.state.state import State
 from rollstore._kernels import compiled
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.targets import current_target
 from rollstore._records.values import Limits
 from rollstore._selection.read import Read
 
@@ -37,7 +38,8 @@ class LocalEngine(Engine):
         self.shared_path = None if backend.sharing == "private" else backend.path
         self._staging: Staging | None = None
         self._previews: Previews | None = None
-        if isinstance(self.replica, PrivateReplica):
+        # A staged write counts as stored, and a device may yet turn out to have no room for it.
+        if isinstance(self.replica, PrivateReplica) and self.replica.device is None:
             self._staging = Staging(session, limits)
             # Bound directly, since one more call would add a tenth to a small write.
             self.stage = self._staging.write  # type: ignore[method-assign]
@@ -59,7 +61,7 @@ class LocalEngine(Engine):
         return self._writing.write(batch, sizes, key, timeout)
 
     def sample_at_once(self, read: Read) -> ColumnSet | None:
-        if self._previews and (batch := self._previews.sample(read)) is not None:
+        if self._previews and current_target() is None and (batch := self._previews.sample(read)) is not None:
             return batch
         return self.reading.plain_sample(read.n) if read.is_plain_sample else None
 

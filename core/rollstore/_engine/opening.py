@@ -8,7 +8,7 @@ from typing import Any
 from rollstore._base.errors import ConfigError, FullError, RollstoreError
 from rollstore._base.logs import logger
 from rollstore._base.names import check_arguments
-from rollstore._config.config import StorageConfig, limits_of, stored_settings
+from rollstore._config.config import StorageConfig, device_of, limits_of, stored_settings
 from rollstore._config.shares import refuse_other_division
 from rollstore._engine import commands, snapshots
 from rollstore._engine.local import LocalEngine
@@ -48,11 +48,12 @@ def open_replica(
     served: bool = False,
 ) -> Replica:
     """With a `clock` of its own, all of that clock's time counts as watched."""
+    device = device_of(config, served)
     backend, caller = open_backend(config, factory)
     private = backend.sharing == "private"
     timers = Timers(clock or time.monotonic, always_watching=clock is not None or (private and not served))
     if private:
-        return PrivateReplica(backend, caller, timers, served)
+        return PrivateReplica(backend, caller, timers, served, device)
     return LoggedReplica(backend, caller, timers, served, config.cache_bytes)
 
 

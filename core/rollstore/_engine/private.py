@@ -7,7 +7,9 @@ from rollstore._format.entries import pack
 from rollstore._format.headers import Header, read_back
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Outcome
+from rollstore._payloads.device import DevicePayloads
 from rollstore._payloads.memory import MemoryPayloads
+from rollstore._records.tensors import Device
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk
@@ -17,9 +19,14 @@ class PrivateReplica(Replica):
     does_io = False
     payloads: MemoryPayloads
 
-    def __init__(self, backend: Backend, caller: Caller, timers: Timers, served: bool) -> None:
+    def __init__(
+        self, backend: Backend, caller: Caller, timers: Timers, served: bool, device: Device = None
+    ) -> None:
         super().__init__(backend, caller, timers)
-        self.payloads = MemoryPayloads(self.state, lends=served)
+        self.device = device
+        self.payloads = (
+            MemoryPayloads(self.state, served) if device is None else DevicePayloads(self.state, device)
+        )
         self._served, self._half_changed = served, False
 
     def sync(self) -> None:
@@ -43,6 +50,12 @@ class PrivateReplica(Replica):
             self._keep_watching()  # the entry may have started something to watch
         self.changes.notify()
         return outcome
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self.payloads, DevicePayloads):
+            with self.lock:
+                self.payloads.close()
 
     def restore(self, snapshot: Snapshot, next_header: NextHeader) -> bool:
         self.adopt(snapshot.state)

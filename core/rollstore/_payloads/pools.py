@@ -7,6 +7,7 @@ import numpy as np
 
 from rollstore._base.allocation import in_one_block
 from rollstore._kernels import kernels
+from rollstore._records import targets
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import OBJECT, Column, Columns, objects
 from rollstore._records.values import Path
@@ -15,7 +16,7 @@ from rollstore._tables.table import Rows, Table, TableColumn, as_run, listed
 _MAX_LAYOUTS = 16
 _SHAPES_BEFORE_RAGGED = 3
 _SMALL_POOL_BYTES = 1 << 20
-_WHOLE_RECORD: Path = ()
+WHOLE_RECORD: Path = ()
 NOT_HELD = -1
 
 
@@ -27,11 +28,12 @@ class PlainPool(NamedTuple):
     spare_slots: slice
 
 
-class _Pool:
+class Pool:
     """Slots for records of one layout."""
 
     def __init__(self, like: Columns) -> None:
         self.columns = {path: Column(column.kind, column.values[:0].copy()) for path, column in like.items()}
+        self.layouts = {path: column.layout() for path, column in like.items()}
         self._objects = [path for path, column in like.items() if column.kind == OBJECT]
         self._slot_bytes = max(1, sum(column.values[:1].nbytes for column in like.values()))
         self._size = 0
@@ -47,10 +49,11 @@ class _Pool:
         return slots
 
     def take(self, slots: np.ndarray, only: Container[str] | None, lends: bool) -> ColumnSet:
-        if _WHOLE_RECORD in self.columns:
-            return ColumnSet.join(self.columns[_WHOLE_RECORD].values[slots].tolist()).only(only).copy()
+        if WHOLE_RECORD in self.columns:
+            return ColumnSet.join(self.columns[WHOLE_RECORD].values[slots].tolist()).only(only).copy()
         wanted = self.columns if only is None else {p: c for p, c in self.columns.items() if p[0] in only}
-        arrays = kernels.gather([column.values for column in wanted.values()], slots)
+        gather = kernels.gather if targets.current_target() is None else targets.gather
+        arrays = gather([column.values for column in wanted.values()], slots)
         columns = {p: Column(c.kind, array) for (p, c), array in zip(wanted.items(), arrays, strict=True)}
         batch = ColumnSet(columns, len(slots))
         if not self._objects:
@@ -114,7 +117,7 @@ class Pools:
     def __init__(self, table: Table, lends: bool, name: Hashable = None) -> None:
         """With `lends`, a read may share values with the pool, because it is only encoded and sent on."""
         self._lends, self._name = lends, name
-        self._pools: list[_Pool] = []
+        self._pools: list[Pool] = []
         self._number_of: dict[tuple[Any, ...] | None, int] = {}
         self._shapes: dict[Path, set[tuple[Any, ...]]] = {}
         self._ragged: set[Path] = set()
@@ -145,7 +148,7 @@ class Pools:
         """None unless all records have had one layout, of arrays and numbers, and no server holds them."""
         return self._pools[0].plain(self.slot.array()) if len(self._pools) == 1 and not self._lends else None
 
-    def _by_pool(self, rows: np.ndarray) -> list[tuple[_Pool, np.ndarray | slice]]:
+    def _by_pool(self, rows: np.ndarray) -> list[tuple[Pool, np.ndarray | slice]]:
         """Each pool that holds some of the rows, with their indices."""
         if self._pool.values is None:
             return [(pool, slice(None)) for pool in self._pools[:1]]
@@ -157,10 +160,7 @@ class Pools:
         names = batch.top_level_names()
         wanted = {path: column.layout() for path, column in batch.columns.items()}
         return all(column.kind != OBJECT for column in batch.columns.values()) and all(
-            wanted
-            == {
-                path: column.layout() for path, column in pool.columns.items() if not path or path[0] in names
-            }
+            wanted == {path: layout for path, layout in pool.layouts.items() if not path or path[0] in names}
             for pool, _ in self._by_pool(rows)
         )
 
@@ -188,7 +188,7 @@ class Pools:
                 path: objects(column.items(), len(batch)) if path in self._ragged else column
                 for path, column in columns.items()
             }
-        layout = tuple([(path, c.kind, c.values.dtype, c.values.shape[1:]) for path, c in columns.items()])
+        layout = tuple([(path, c.layout()) for path, c in columns.items()])
         number = self._number_of.get(layout)
         if number is not None:
             return number, columns
@@ -198,13 +198,16 @@ class Pools:
             return self._add_pool(layout, columns), columns
         # Records in ever new layouts share one pool, each as a batch of its own.
         singles = (batch.take(slice(index, index + 1)).copy() for index in range(len(batch)))
-        columns = {_WHOLE_RECORD: objects(singles, len(batch))}
+        columns = {WHOLE_RECORD: objects(singles, len(batch))}
         return self._number_of[None] if None in self._number_of else self._add_pool(None, columns), columns
 
     def _add_pool(self, layout: tuple[Any, ...] | None, like: Columns) -> int:
-        self._number_of[layout] = len(self._pools)
-        self._pools.append(_Pool(like))
+        self._pools.append(self._new_pool(like))
+        self._number_of[layout] = len(self._pools) - 1
         return len(self._pools) - 1
+
+    def _new_pool(self, like: Columns) -> Pool:
+        return Pool(like)
 
     def _find_ragged(self, columns: Columns) -> bool:
         """A field that keeps changing shape, as tokens do, would need a pool for each length."""

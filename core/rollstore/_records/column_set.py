@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from rollstore._records.columns import OBJECT, Column, Columns, join_columns
+from rollstore._records.columns import OBJECT, Columns, join_columns
 from rollstore._records.values import MISSING, Path
 
 
@@ -75,6 +75,7 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
     meta: Metadata = msgspec.field(default_factory=Metadata)
     offsets: np.ndarray | None = None  # where each unit starts, unless all are single records
     ragged: frozenset[Path] = frozenset()  # fields declared with "*", which are never stacked
+    device: Any = None  # where `Batch.to_torch` puts them by default; None is the CPU
 
     def __len__(self) -> int:
         return self.length
@@ -93,6 +94,7 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
             unit_sizes = (np.diff(part.unit_offsets()) for part in filled)
             joined.offsets = np.cumsum(np.concatenate([[0], *unit_sizes]))
         joined.ragged = frozenset().union(*(part.ragged for part in parts))
+        joined.device = next((part.device for part in parts if part.device is not None), None)
         return joined
 
     @classmethod
@@ -114,7 +116,8 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
         return np.arange(self.length + 1) if self.offsets is None else self.offsets
 
     def with_columns(self, columns: Columns) -> "ColumnSet":
-        return ColumnSet(columns, self.length, msgspec.structs.replace(self.meta), self.offsets, self.ragged)
+        meta = msgspec.structs.replace(self.meta)
+        return ColumnSet(columns, self.length, meta, self.offsets, self.ragged, self.device)
 
     def only(self, fields: Container[str] | None) -> "ColumnSet":
         """With just these top-level fields. None keeps all."""
@@ -138,18 +141,18 @@ class ColumnSet(msgspec.Struct, eq=False, gc=False):
     def copy(self) -> "ColumnSet":
         columns = {path: column.copy() for path, column in self.columns.items()}
         meta: list[Any] = [v.copy() if type(v) is np.ndarray else v for v in astuple(self.meta)]
-        return ColumnSet(columns, self.length, Metadata(*meta), self.offsets, self.ragged)
+        return ColumnSet(columns, self.length, Metadata(*meta), self.offsets, self.ragged, self.device)
 
     def take(self, indices: np.ndarray | slice) -> "ColumnSet":
         """Some records with their metadata, and without the fields that none of them has."""
         columns = {}
         for path, column in self.columns.items():
-            part = Column(column.kind, column.values[indices])
+            part = column.part(indices)
             if column.kind != OBJECT or any(item is not MISSING for item in part.values):
                 columns[path] = part
         length = len(range(self.length)[indices] if isinstance(indices, slice) else indices)
         meta: list[Any] = [v[indices] if type(v) is np.ndarray else v for v in astuple(self.meta)]
-        return ColumnSet(columns, length, Metadata(*meta), None, self.ragged)
+        return ColumnSet(columns, length, Metadata(*meta), None, self.ragged, self.device)
 
     @property
     def unit_count(self) -> int:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
 from rollstore._base.errors import RecordError
-from rollstore._records import foreign
+from rollstore._records import foreign, tensors
 from rollstore._records.dtypes import common_dtype, is_numeric
 from rollstore._records.values import (
     MISSING,
@@ -37,6 +37,21 @@ _NUMBERS = (int, float, complex, np.ndarray, np.generic)
 class Column(msgspec.Struct, gc=False):
     kind: int
     values: np.ndarray
+    tensor: ClassVar[tensors.Tensor] = None  # see DeviceColumn
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def part(self, indices: np.ndarray | slice) -> "Column":
+        return Column(self.kind, self.values[indices])
+
+    def reshaped(self, kind: int, shape: tuple[int, ...]) -> "Column":
+        return Column(kind, self.values.reshape(shape))
 
     def items(self) -> list[Any]:
         if self.kind in (PYTHON, OBJECT):
@@ -53,13 +68,79 @@ class Column(msgspec.Struct, gc=False):
     def present(self) -> np.ndarray:
         if self.kind == OBJECT:
             return np.fromiter((item is not MISSING for item in self.values), bool, len(self.values))
-        return np.ones(len(self.values), bool)
+        return np.ones(self.shape[0], bool)
 
     def layout(self) -> tuple[Any, ...]:
         return self.kind, self.values.dtype, self.values.shape[1:]
 
 
+class DeviceColumn(Column):
+    """Numbers in a PyTorch tensor. The methods leave them there, but a look at `values` moves them to the
+    host for good, so code that knows nothing of devices is still right.
+    """
+
+    held: Any  # the tensor, and then the array
+
+    @classmethod
+    def of(cls, tensor: tensors.Tensor, kind: int | None = None) -> Column:
+        return cls((SCALAR if tensor.ndim == 1 else ARRAY) if kind is None else kind, _NO_VALUES, tensor)
+
+    @property
+    def tensor(self) -> tensors.Tensor:
+        return None if type(held := self.held) is np.ndarray else held
+
+    @property  # type: ignore[misc]
+    def values(self) -> np.ndarray:  # type: ignore[override]
+        if type(held := self.held) is not np.ndarray:
+            self.held = held = foreign.array_of(held)
+        return held  # type: ignore[no-any-return]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.held.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.held.nbytes  # type: ignore[no-any-return]
+
+    def layout(self) -> tuple[Any, ...]:
+        if (tensor := self.tensor) is None:
+            return super().layout()
+        return self.kind, tensors.numpy_dtype(tensor.dtype), tuple(tensor.shape)[1:]
+
+    def part(self, indices: np.ndarray | slice) -> Column:
+        if (tensor := self.tensor) is None:
+            return super().part(indices)
+        if isinstance(indices, slice) and indices.step is None:
+            return self.of(tensor[indices], self.kind)
+        rows = tensors.upload(np.arange(len(tensor))[indices], tensor.device)
+        return self.of(tensors.take(tensor, rows), self.kind)
+
+    def reshaped(self, kind: int, shape: tuple[int, ...]) -> Column:
+        return DeviceColumn(kind, _NO_VALUES, self.held.reshape(shape))
+
+    def copy(self) -> Column:
+        if (tensor := self.tensor) is None:
+            return super().copy()
+        if (copy := tensors.own_copy(tensor)) is None:
+            return Column(self.kind, np.array(foreign.array_of(tensor)))
+        return self.of(copy, self.kind)
+
+
 Columns = dict[Path, Column]
+_NO_VALUES = np.empty(0)
+
+
+def moved_to(columns: Columns, device: tensors.Device) -> Columns:
+    """With a tensor on this device for each column that can be one."""
+    moved = dict(columns)
+    for path, column in columns.items():
+        if (tensor := column.tensor) is not None:
+            if tensor.device != device:
+                moved[path] = DeviceColumn.of(tensor.to(device), column.kind)
+        elif tensors.torch_dtype(column.values.dtype) is not None:
+            moved[path] = DeviceColumn.of(tensors.upload(column.values, device), column.kind)
+    return moved
 
 
 def objects(items: Iterable[Any], count: int) -> Column:
@@ -101,6 +182,10 @@ def join_columns(parts: Sequence[Columns], lengths: Sequence[int]) -> Columns:
     for path in dict.fromkeys(path for part in parts for path in part):
         found = [part[path] for part in parts if path in part]
         if len(found) == len(parts) and len({column.layout() for column in found}) == 1:
+            if on_device := [column.tensor for column in found if column.tensor is not None]:
+                moved = [moved_to({path: column}, on_device[0].device)[path].tensor for column in found]
+                joined[path] = DeviceColumn.of(tensors.joined(moved), found[0].kind)
+                continue
             values = np.concatenate([column.values for column in found], dtype=found[0].values.dtype)
             joined[path] = Column(found[0].kind, values)
             continue
@@ -252,6 +337,9 @@ def holds_columns(value: Any) -> bool:
 
 
 def _columns_of_sequence(value: Any, path: Path, limits: Limits) -> Columns:
+    # A copy, as on the way to the host, since simulators write each step into the same tensors.
+    if tensors.is_off_host(value) and value.ndim and (copy := tensors.own_copy(value)) is not None:
+        return {path: DeviceColumn.of(copy)}
     if foreign.is_jagged(value):
         value = as_rows(value)
     elif foreign.is_wrapped(value):

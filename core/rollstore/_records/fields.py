@@ -10,7 +10,7 @@ import numpy as np
 
 from rollstore._base.errors import ConfigError
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, Column, bad_field, column_of, dense, objects
+from rollstore._records.columns import OBJECT, Column, DeviceColumn, bad_field, column_of, dense, objects
 from rollstore._records.dtypes import is_ml_dtype, is_numeric, named_dtype
 from rollstore._records.values import MISSING, Limits, Path, Unsupported, too_large
 
@@ -108,6 +108,8 @@ def cast_fields(batch: ColumnSet, declared: Mapping[str, str], limits: Limits) -
 
 def _cast_column(column: Column, field: Field, path: Path, most_bytes: int) -> Column:
     ragged = None in field.shape
+    if column.tensor is not None and column.layout()[1:] == field:
+        return DeviceColumn.of(column.tensor)
     if column.kind != OBJECT and not ragged and not isinstance(field.dtype, type):
         try:
             return dense(field.cast(column.values, column.values.shape[1:], most_bytes))

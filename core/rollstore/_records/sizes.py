@@ -17,7 +17,7 @@ def measure(batch: ColumnSet, limits: Limits = NO_LIMITS) -> np.ndarray:
         if column.kind == OBJECT:
             varying.append(list(map(size_of, column.values)))
         else:
-            fixed += column.values.nbytes // batch.length
+            fixed += column.nbytes // batch.length
     sizes = np.sum(varying, axis=0) + fixed if varying else np.array([fixed])
     if (sizes.max() if varying else fixed) > limits.record_bytes:
         raise bad_field(int(sizes.argmax()), (), too_large(sizes.max(), limits.record_bytes))

@@ -1,5 +1,6 @@
 """How each unit is found and put together. `rollstore.units` has the plain data that users give."""
 
+import math
 from collections.abc import Callable, Container
 from typing import ClassVar
 
@@ -11,8 +12,9 @@ from rollstore._format.entries import UnitName
 from rollstore._format.state.records import Records
 from rollstore._format.state.selections import SELECTIONS, Filter, Mask, Selection
 from rollstore._format.state.variety import VariedGroups
+from rollstore._records import tensors
 from rollstore._records.column_set import ColumnSet, Matching
-from rollstore._records.columns import ARRAY, OBJECT, Column, column_of, dense, stacked
+from rollstore._records.columns import ARRAY, OBJECT, Column, DeviceColumn, column_of, dense, stacked
 from rollstore._records.flags import END_FLAGS, flag, may_mark_an_end, unread_flags
 from rollstore._records.projection import Fields, projected, top_level
 from rollstore._records.values import MISSING
@@ -137,18 +139,42 @@ class NStepReturns(Unit, frozen=True):
             raise RecordError(
                 "NStep needs 'terminated' as a single flag: rename the mapping, and write the flag"
             )
-        rewards = _rewards(every)
-        dtype = rewards.dtype if rewards.dtype.kind == "f" else np.dtype(float)
-        rewards = rewards.reshape(*steps.shape, *rewards.shape[1:]).astype(float)
-        rewards[~taken] = 0
-        total = np.einsum("k,k...->...", self.gamma ** np.arange(self.n), rewards)
-        discount = np.where(flag(last, "terminated"), 0, self.gamma ** taken.sum(axis=0))
+        total, discount = self._returns_on_device(every, last, taken) or self._returns(every, last, taken)
         columns = {path: c for path, c in first.columns.items() if not is_of_the_last_step(path[0])}
-        computed = {("reward",): dense(total.astype(dtype)), ("discount",): dense(discount.astype(dtype))}
+        computed = {("reward",): total, ("discount",): discount}
         return projected(
             first.with_columns(columns | last.columns | computed),
             None if fields is None else (*fields, "discount"),
         )
+
+    def _returns(self, every: ColumnSet, last: ColumnSet, taken: np.ndarray) -> tuple[Column, Column]:
+        rewards = _rewards(every)
+        dtype = rewards.dtype if rewards.dtype.kind == "f" else np.dtype(float)
+        rewards = rewards.reshape(*taken.shape, *rewards.shape[1:]).astype(float)
+        rewards[~taken] = 0
+        total = np.einsum("k,k...->...", self.gamma ** np.arange(self.n), rewards)
+        discount = np.where(flag(last, "terminated"), 0, self.gamma ** taken.sum(axis=0))
+        return dense(total.astype(dtype)), dense(discount.astype(dtype))
+
+    def _returns_on_device(
+        self, every: ColumnSet, last: ColumnSet, taken: np.ndarray
+    ) -> tuple[Column, Column] | None:
+        """The same as `_returns`, if the rewards are a tensor."""
+        column, ends = every.columns.get(("reward",)), last.columns.get(("terminated",))
+        if column is None or (rewards := column.tensor) is None or rewards.is_complex():
+            return None
+        powers = self.gamma ** np.arange(self.n + 1)
+        factors = np.vstack([np.where(taken, powers[:-1, None], 0), powers[taken.sum(axis=0)]])
+        terminated = None if ends is None or math.prod(ends.shape) != len(last) else ends.tensor
+        if terminated is None:
+            factors[-1, flag(last, "terminated")] = 0
+        on_device = tensors.upload(factors, rewards.device)
+        weights, discount = on_device[:-1].reshape(-1, *[1] * (rewards.ndim - 1)), on_device[-1]
+        total = (rewards.double() * weights).where(weights != 0, 0).unflatten(0, taken.shape).sum(0)
+        if terminated is not None:
+            discount = discount.masked_fill(terminated.reshape(-1).bool(), 0)
+        dtype = rewards.dtype if column.layout()[1].kind == "f" else total.dtype
+        return DeviceColumn.of(total.to(dtype)), DeviceColumn.of(discount.to(dtype))
 
 
 def _rewards(steps: ColumnSet) -> np.ndarray:
@@ -183,9 +209,9 @@ class Windows(Unit, frozen=True):
 
 def folded(column: Column, length: int) -> Column:
     """Every `length` records as one."""
-    shape = (len(column.values) // length, length)
+    shape = (column.shape[0] // length, length)
     if column.kind != OBJECT:
-        return Column(ARRAY, column.values.reshape(*shape, *column.values.shape[1:]))
+        return column.reshaped(ARRAY, (*shape, *column.shape[1:]))
     runs = []
     for items in column.values.reshape(shape).tolist():
         array = stacked(items)

@@ -23,7 +23,7 @@ __all__ = ["DuckDBBackend"]
 
 _ONE_PROCESS = (
     "DuckDB allows one process at a time, and {file} is open in another: "
-    "share the buffer with wrap_in_ray=True, or use sqlite"
+    "share the buffer with `rollstore serve` or wrap_in_ray=True, or use sqlite"
 )
 # Otherwise DuckDB would download extensions, for instance on meeting a SQLite file.
 _CONFIG = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}

@@ -10,9 +10,12 @@ import threading
 
 import numpy as np
 
+from rollstore._batches import intake
 from rollstore._config.config import StorageConfig
+from rollstore._records.sizes import measure
+from rollstore._records.values import Limits
 from rollstore._service.by_name import Plugins
-from rollstore._service.messages import Join, Request
+from rollstore._service.messages import Join, Request, WriteCall
 from rollstore._service.wire import Wire
 from rollstore._sockets import address
 from rollstore._sockets.frames import HEAD, MARK, Hello, plain_frame
@@ -62,6 +65,12 @@ def next_frame(connection):
 
 def encoded(message):
     return b"".join(wire.encode(message).pieces)
+
+
+def write_call(data, **metadata):
+    batch = intake.to_columns(data, Limits())
+    intake.attach_metadata(batch, intake.WriteOptions(**metadata))
+    return WriteCall(batch, measure(batch), 0, 0.0)
 
 
 class RawClient:

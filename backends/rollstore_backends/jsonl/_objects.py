@@ -227,7 +227,7 @@ class _ObjectJournal(Journal):
         self._in_doubt, self._stray = False, None
         return ConfigError(
             "another process has changed this buffer, and JSONL on an object store is for one process at a "
-            "time. Nothing was written. Open it again, or share it with wrap_in_ray=True"
+            "time. Nothing was written. Open it again, or share it with `rollstore serve` or wrap_in_ray=True"
         )
 
     def commit(self, change: Change) -> None:

@@ -19,6 +19,7 @@ from rollstore._extensions.registry import find_backend
 from rollstore._repair import verification
 from rollstore._repair.salvage import salvage
 from rollstore._repair.verification import Findings, Inspector
+from rollstore._sockets.connecting import is_served
 from rollstore.plugins import open_argument
 
 _Destination = Annotated[
@@ -75,6 +76,8 @@ def _destination(argument: str, name: str) -> StorageConfig:
 
 @contextlib.contextmanager
 def _inspector(config: StorageConfig) -> Iterator[Inspector]:
+    if is_served(config):
+        raise ConfigError("verify reads the storage itself: give the URL or file that the server was given")
     if config.shards > 1:
         raise ConfigError("verify reads one stored buffer: give a shard's own name, without shards")
     backend, caller = open_backend(config, find_backend(config.storage_type or ""))

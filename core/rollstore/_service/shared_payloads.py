@@ -79,7 +79,7 @@ class SharedPayloads(MemoryPayloads):
         self._offered: dict[int, _Filled] = {}  # by the id of the batch
         self._arriving_slot: _Filled | None = None
         self._parked_slots: dict[EntryId, _Filled | None] = {}
-        self._wasted_bytes = 0.0
+        self._wasted_bytes = 0.0  # in slots that some of their records have left
         self.attach(state)
 
     def attach(self, state: State) -> None:
@@ -102,7 +102,7 @@ class SharedPayloads(MemoryPayloads):
         filled = self._offered.pop(id(batch))
         filled.is_being_written = False
         self._free_if_unused(filled)
-        if self._wasted_bytes > self._state.records.bytes + _SPARE_BYTES:
+        if self._wasted_bytes > 2 * self._state.records.bytes + _SPARE_BYTES:  # a slot may be half empty
             self._empty_sparse_slots()
 
     def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
@@ -161,9 +161,8 @@ class SharedPayloads(MemoryPayloads):
         for token, count in counts.items():
             filled = self._filled[token]
             filled.live -= count
-            # Slots are half full at worst, so this counts no more than the bytes of those that left.
             left = count if filled.live else count - filled.length
-            self._wasted_bytes += filled.slot.size / 2 * left / filled.length
+            self._wasted_bytes += filled.slot.size * left / filled.length
             self._free_if_unused(filled)
 
     def _free_if_unused(self, filled: _Filled) -> None:

@@ -19,7 +19,7 @@ from rollstore._engine import commands
 from rollstore._engine.interface import Command
 from rollstore._format.codec import MOST_RECORDS
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.dtypes import dtype_name, named_dtype
+from rollstore._records.dtypes import dtype_name, is_storable, named_dtype
 from rollstore._service import messages, record_bytes
 from rollstore._service.by_name import Plugins
 from rollstore._service.record_bytes import Parts
@@ -100,6 +100,8 @@ class Wire:
     def _array(self, value: np.ndarray, arrays: Parts) -> Any:
         if value.dtype.kind == "O" and value.ndim == 1:
             return [_OBJECTS, *[self._tree(item, arrays) for item in value.tolist()]]
+        if not is_storable(value.dtype):
+            raise ConfigError(f"an array of {value.dtype} and shape {value.shape} cannot go to a server")
         return [_ARRAY, dtype_name(value.dtype), value.shape, arrays.add_array(value)]
 
     def _records(self, batch: ColumnSet, arrays: Parts) -> Any:

@@ -136,7 +136,11 @@ def _end_flags(later: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hashes(arrays: list[np.ndarray], count: int) -> list[int]:
-    return [hash(b"".join([array[row].tobytes() for array in arrays])) for row in range(count)]
+    parts = [np.ascontiguousarray(array).reshape(count, -1).view(np.uint8) for array in arrays if array.size]
+    if not parts:
+        return [0] * count
+    rows = np.hstack(parts)
+    return list(map(hash, rows.view(f"V{rows.shape[1]}")[:, 0].tolist()))
 
 
 def _paired(now: Any, later: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -148,10 +148,12 @@ def test_slots_are_used_again_and_a_few_survivors_do_not_keep_them(serve, open_a
 def test_memory_that_is_full_is_reported_and_done_without(memory_server, open_at, monkeypatch, caplog):
     buffer = open_at(memory_server.url)
     buffer.write(heavy(0))
-    monkeypatch.setattr(shared_memory.os, "pwritev", lambda *_: 1)
+    monkeypatch.setattr(shared_memory, "_POPULATE_WRITE", -1)
     buffer.write(heavy(1))
+    monkeypatch.setattr(shared_memory.os, "pwritev", lambda *_: 1)
     buffer.write(heavy(2))
-    assert check_heavy(buffer.take(3)) == [0, 1, 2]
+    buffer.write(heavy(3))
+    assert check_heavy(buffer.take(4)) == [0, 1, 2, 3]
     assert caplog.text.count("will pass through the server, as shared memory failed") == 1
 
 

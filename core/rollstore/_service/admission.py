@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 
 from rollstore._base.errors import ConfigError, RecordError
+from rollstore._config.settings import checked
+from rollstore._engine.commands import Reconfigure
 from rollstore._engine.interface import Change
 from rollstore._engine.local import LocalEngine
 from rollstore._records.column_set import ColumnSet
@@ -61,6 +63,8 @@ def check_call(call: Any, engine: LocalEngine, most_bytes: int) -> None:
     """Goes by the types of the call's fields, so it also covers commands that are yet to be written."""
     if type(call) is ReadCall and not (call.timeout >= 0 and call.waited >= 0):
         raise ConfigError("a read needs a timeout of at least 0")
+    if type(call) is Reconfigure:
+        call.changes = checked(call.changes)
     for value in call if isinstance(call, tuple) else msgspec.structs.astuple(call):
         if type(value) is Read:
             if not 0 < value.n < 2**62:

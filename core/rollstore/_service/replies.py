@@ -1,11 +1,15 @@
 """Makes a request that arrives twice run once."""
 
+from collections import deque
 from collections.abc import Callable
 
+from rollstore._engine.interface import Found
+from rollstore._records.column_set import ColumnSet
 from rollstore._service.messages import Reply, Request
 
 Send = Callable[[Reply], None]
 _MOST_KEPT = 4096
+_MOST_BATCHES = 8
 
 
 class Replies:
@@ -15,6 +19,7 @@ class Replies:
         self._running: dict[int, list[Send]] = {}
         self._kept: dict[int, Reply] = {}
         self._seen: dict[int, None] = {}
+        self._with_batches = deque[int]()
 
     def expect(self, request: Request, send: Send) -> Send | None:
         """What to call with the reply, or None if the request must not run again."""
@@ -36,6 +41,10 @@ class Replies:
 
     def _finish(self, serial: int, reply: Reply) -> None:
         self._kept[serial] = reply
+        if isinstance(reply.value, Found | ColumnSet):
+            self._with_batches.append(serial)
+            if len(self._with_batches) > _MOST_BATCHES:
+                self._kept.pop(self._with_batches.popleft(), None)
         for send in self._running.pop(serial):
             send(reply)
 

@@ -25,12 +25,14 @@ _HEAD = struct.Struct("<QQ")  # the token, and the slot's size
 _FILE_BYTES = 1 << 60  # only what is written takes memory, and no offset ever has to be given out twice
 _KEPT_SECONDS = 10.0  # the pages of a free slot, since new ones cost more than the copy into them
 _PIECES_PER_WRITE = 1024
+_POPULATE_WRITE = 23  # Python has no name for it
 
 
 class SharedMemory:
     def __init__(self, name: MemoryName, descriptor: int) -> None:
         self.name, self._descriptor = name, descriptor
         self._mappings: dict[int, mmap.mmap] = {}
+        self._mapped_bytes: dict[int, int] = {}  # of each slot that this process has written to
         weakref.finalize(self, os.close, descriptor)
 
     @classmethod
@@ -50,6 +52,20 @@ class SharedMemory:
         return self._mappings[start]
 
     def write(self, slot: Slot, pieces: list[Any], size: int) -> None:
+        mapping, offset = self.mapping(slot.offset), slot.offset % MOST_SLOT_BYTES
+        if size > self._mapped_bytes.get(slot.offset, 0):
+            try:  # all pages in one call, which costs far less than a fault for each
+                mapping.madvise(_POPULATE_WRITE, offset, HEAD_BYTES + size)
+            except OSError:  # for lack of memory, or before Linux 5.14
+                self._write_to_file(slot, pieces, size)
+                return
+            self._mapped_bytes[slot.offset] = size
+        offset += HEAD_BYTES
+        for piece in map(memoryview, pieces):
+            mapping[offset : offset + piece.nbytes] = piece
+            offset += piece.nbytes
+
+    def _write_to_file(self, slot: Slot, pieces: list[Any], size: int) -> None:
         offset = slot.offset + HEAD_BYTES
         for start in range(0, len(pieces), _PIECES_PER_WRITE):
             offset += os.pwritev(self._descriptor, pieces[start : start + _PIECES_PER_WRITE], offset)
@@ -65,6 +81,10 @@ class SharedMemory:
         # With a system call, which no processor moves ahead of the copy that came before it.
         found, size = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, offset))
         return int(size) if found == token else 0
+
+    def release_all(self) -> None:
+        for mapping in self._mappings.values():
+            mapping.madvise(mmap.MADV_REMOVE)
 
     def label(self, slot: Slot, token: int) -> None:
         os.pwrite(self._descriptor, _HEAD.pack(token, slot.size), slot.offset)
@@ -84,6 +104,7 @@ class Slots:
         # A client that made the file shorter would crash whoever read beyond its end.
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
         self.memory.mapping(0)
+        weakref.finalize(self, self.memory.release_all)  # even if clients still have the file open
         self._end = 0
         self._free: dict[int, list[tuple[float, int]]] = {}  # by size: when each was freed, and its offset
         self._released_up_to = 0.0

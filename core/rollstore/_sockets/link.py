@@ -33,7 +33,7 @@ class Budget:
                 for other in self._holders:
                     if other is not link and other.is_stalled:
                         other.cut()
-                if if_it_fits and others:
+                if if_it_fits:
                     return False
             self._used = others + size
             if size:
@@ -152,6 +152,9 @@ class Link(asyncio.BufferedProtocol):
             return
         if not self._unsent:
             self._stalls_at = time.monotonic() + _STALLED_SECONDS
+        elif not self._hold(len(self._large or b"") + len(data), if_it_fits=True):
+            self.transport.abort()  # it asks faster than it reads
+            return
         self._unsent.append(memoryview(data))
         self._unsent_bytes += len(data)
         self._send_more()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import threading
 from collections.abc import Callable
@@ -37,6 +38,8 @@ class Station:
         self._loop.run_forever()
         self._loop.run_until_complete(self._wind_up())
         self._loop.close()
+        self._server = self._new_server()
+        gc.collect()  # or the memory of its records would stay for a long while
 
     async def _wind_up(self) -> None:
         for link in list(self._links):  # first, so that no waiting call gets an error for its reply
@@ -106,6 +109,7 @@ class Station:
             return
         if self._server.is_stopped and not self._has_ended:  # its buffer was destroyed
             self._server = self._new_server()
+            gc.collect()
         self._server.submit(request, send)
 
     def _encoded(self, number: int, reply: Reply) -> bytes:

@@ -169,6 +169,19 @@ def test_bad_settings_are_refused(settings):
         rollstore.open("queue://", **settings)
 
 
+def test_an_unknown_method_is_refused_with_the_known_ones():
+    with pytest.raises(ConfigError, match="lz4"):
+        rollstore.open("queue://", compress="gzip")
+
+
+def test_the_frame_array_also_grows_where_its_map_cannot_move():
+    holder, frames = frame_pool.FrameArray(3000), [bytes([n]) * 3000 for n in range(20)]
+    for number, frame in enumerate(frames):
+        view = holder.rows[:]
+        holder.put(number, frame)
+    assert [row.tobytes() for row in holder.rows[:20]] == frames and view[0, 0] == 0
+
+
 def test_either_setting_needs_format_2(open_buffer):
     assert open_buffer(compress="lz4")._handle.engine.replica.state.format == 2
 

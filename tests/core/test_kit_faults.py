@@ -15,6 +15,7 @@ from rollstore._format.rules import attempts, choosing, deliveries, handles, mar
 from rollstore._format.state import budgets, groups, variety
 from rollstore._format.state.chunks import Chunks
 from rollstore._format.state.records import Records
+from rollstore._payloads.frame_pool import FramePool
 from rollstore._payloads.memory import MemoryPayloads
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records import fields
@@ -84,6 +85,10 @@ def forget_the_rewind(state, added, columns, real=checkpoint._load_format_2):
         subscription.rewound = NO_ROWS
 
 
+def take_all_for_the_first(self, frames, real=FramePool.add):
+    return real(self, frames[:1].repeat(len(frames), 0))
+
+
 def repack_backwards(batch, field, framing, real=repacking.cut_field):
     return real(batch.take(np.arange(len(batch))[::-1]), field, framing)
 
@@ -149,6 +154,7 @@ FAULTS = {
     "declared fields": ("queue", 0, fields.Field, "cast", lambda self, array, shape, most_bytes: array),
     "async delay": ("queue", 7, AsyncLease, "requeue", requeue_at_once),
     "get: kept records": ("changes", 2, Records, "find_present", find_kept_ones_too),
+    "frames": ("changes", 2, FramePool, "add", take_all_for_the_first),
     "update in memory": ("changes", 0, MemoryPayloads, "patch", nothing),
     "update: cache": ("changes", 0, StoredPayloads, "patch", nothing),
     "update: sizes": ("changes", 0, Records, "resize", nothing),

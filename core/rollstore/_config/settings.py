@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 import numpy as np
@@ -18,8 +18,9 @@ STORED = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 
 def convert(name: str, value: Any, expected: Any) -> Any:
     """A setting's value as its type. Text is converted too, since environment variables are text."""
-    if get_origin(expected) is Literal and value not in get_args(expected):
-        raise ConfigError(unknown(name, value, get_args(expected)))
+    for kind in (expected, *get_args(expected)) if get_origin(expected) in (Literal, Union) else ():
+        if get_origin(kind) is Literal and value not in get_args(kind):
+            raise ConfigError(unknown(name, value, get_args(kind)))
     try:
         return msgspec.convert(
             value.item() if isinstance(value, np.generic) else value, expected, strict=False

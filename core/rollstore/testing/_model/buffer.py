@@ -22,6 +22,8 @@ DEFAULTS: dict[str, Any] = {
     "min_writers": 1,
     "wait_for": {},
     "indexed": [],
+    "frames": {},
+    "compress": None,
 }
 
 UNREAD = ("ready", "leased", "delayed")

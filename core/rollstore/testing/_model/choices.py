@@ -39,6 +39,10 @@ _VALUES: dict[str, list[Any]] = {
     ],
     "indexed": [["score", "task"], ["score", "task", "reward", "terminated", "obs.tokens", "image"]],
 }
+_FRAMINGS: dict[str, list[Any]] = {
+    "frames": [None, {"image": None}, {"image": 0, "mask": None, "obs": 0}],
+    "compress": [None, "lz4", "zstd"],
+}
 _CONDITIONS: dict[str, list[Any]] = {
     "_version": [{">=": 2}, {"!=": 1}, [0, 1, 2]],
     "_priority": [1, {">": 0.5}, {"<=": 2}],
@@ -121,6 +125,14 @@ def _scaled(chosen: dict[str, Any], shape: Shape) -> dict[str, Any]:
     )
 
 
+def _framing(rng: Random, shape: Shape, odds: float) -> dict[str, Any]:
+    """These settings change no result. They leave `rng` as it is, so a seed plays the same calls anyway."""
+    own = Random(hash(rng.getstate()[1]))
+    if not shape.heavy or own.random() >= odds:
+        return {}
+    return {name: own.choice(values) for name, values in _FRAMINGS.items()}
+
+
 def settings(rng: Random, focus: Focus, shape: Shape) -> dict[str, Any]:
     while True:
         chosen = {
@@ -132,12 +144,13 @@ def settings(rng: Random, focus: Focus, shape: Shape) -> dict[str, Any]:
             chosen |= {"indexed": _VALUES["indexed"][-1]} | rng.choice([{}, {"min_group_size": 2}])
             chosen |= rng.choice([{}, {"wait_for": {"default": ["label", "score"]}}])
         if not are_refused(chosen):
-            return _scaled(chosen, shape)
+            return _scaled(chosen, shape) | {k: v for k, v in _framing(rng, shape, 0.5).items() if v}
 
 
 def changes(rng: Random, focus: Focus, shape: Shape) -> dict[str, Any]:
     names = rng.sample([*_VALUES, *focus.settings.split()], 2)
-    return _scaled({name: rng.choice([None, *_VALUES[name]]) for name in names}, shape)
+    chosen = {name: rng.choice([None, *_VALUES[name]]) for name in names}
+    return _scaled(chosen, shape) | _framing(rng, shape, 0.3)
 
 
 def priorities(rng: Random, count: int) -> list[float]:

@@ -15,10 +15,13 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: demo test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench soak servers
+.PHONY: demo demo-llm test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench soak servers
 
 demo: $(VENV)/.demo
 	$(BIN)/rollstore demo
+
+demo-llm: $(VENV)/.demo-llm
+	$(BIN)/rollstore demo --llm
 
 test: $(VENV)/.test servers
 	$(PYTEST) -n 3 -m "not torch and not libraries"
@@ -70,12 +73,16 @@ $(VENV)/.demo: $(VENV)/.created $(KERNELS)
 	$(BIN)/python $(INSTALL) --editable ".[demo]"
 	@touch $@
 
+$(VENV)/.demo-llm: $(VENV)/.created
+	$(BIN)/python $(INSTALL) --editable ".[demo-llm]"
+	@touch $@
+
 $(VENV)/.test: $(VENV)/.created $(KERNELS)
 	$(BIN)/python $(INSTALL) --editable ".[all]" --group test
 	@touch $@
 
 $(VENV)/.torch: $(VENV)/.test
-	$(BIN)/python $(INSTALL) --editable ".[rllib,sb3,torchrl]" --group trainers
+	$(BIN)/python $(INSTALL) --editable ".[demo-llm,rllib,sb3,torchrl]" --group trainers
 	@touch $@
 
 $(VENV)/.lint $(VENV)/.docs: $(VENV)/.test

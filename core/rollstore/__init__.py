@@ -9,6 +9,7 @@ from rollstore._api.lease import AsyncLease, Lease
 from rollstore._api.mix import mix
 from rollstore._api.opening import open, open_async, restore, serve, shutdown
 from rollstore._api.protocols import Queue, Reader, Writer
+from rollstore._api.reservation import AsyncReservation, Reservation
 from rollstore._base.errors import (
     BackendError,
     ConfigError,
@@ -34,6 +35,7 @@ __all__ = [
     "AsyncBatchWriter",
     "AsyncBuffer",
     "AsyncLease",
+    "AsyncReservation",
     "Backend",
     "BackendError",
     "Batch",
@@ -50,6 +52,7 @@ __all__ = [
     "Queue",
     "Reader",
     "RecordError",
+    "Reservation",
     "RollstoreError",
     "StorageConfig",
     "WaitTimeoutError",

@@ -43,6 +43,7 @@ def test_stats_shows_depth_leases_and_staleness(open_sqlite, path):
     buffer.lease(3)
     shown = rows(run("stats", path))
     assert {"records 7 of 40 (18%)", "versions 3 to 9, staleness 6", "default 4 3 0 0"} <= set(shown)
+    assert "dropped for default: 2 stale" in shown
     figures = strict(run("stats", path, "--json"))
     assert (figures["size"], figures["totals"]["stale"]) == (7, 2)
 

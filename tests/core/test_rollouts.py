@@ -203,3 +203,19 @@ def test_each_subscription_accounts_for_every_record(open_sqlite):
     assert dropped(open_sqlite()) == shared | {"stale": 1, "deleted": 1}
     assert dropped(open_sqlite(), "scorer") == shared | {"failed": 1, "deleted": 2}
     assert len(queue) == 1
+
+
+def test_a_partial_rollout_keeps_its_oldest_version(open_buffer):
+    queue = open_buffer(subscriptions=["rollout", "default"], wait_for={"default": ["answer"]})
+    queue.write([{"tokens": [1]}] * 2, version=[None, 1])
+    assert not len(queue.take(1, min_version=0, partial=True, timeout=0))
+    queue.lease(2, subscription="rollout").requeue(update={"tokens": [[1, 2]] * 2}, version=3)
+    lease = queue.lease(2, subscription="rollout")
+    with pytest.raises(ConfigError, match="needs update"):
+        lease.ack(version=5)
+    lease.ack(
+        update={"tokens": [[*tokens, 3] for tokens in lease.batch["tokens"]], "answer": ["a", "b"]}, version=5
+    )
+    batch = queue.sample(2, strategy="fifo")
+    assert (batch.versions.tolist(), batch["tokens"]) == ([3, 1], [[1, 2, 3]] * 2)
+    assert not len(queue.take(1, min_version=4, partial=True, timeout=0)) and dropped(queue) == {"stale": 2}

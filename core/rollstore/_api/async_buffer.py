@@ -169,6 +169,7 @@ class AsyncBuffer:
         fields: FieldNames = None,
         where: Conditions = None,
         unit: UnitSpec = None,
+        after: str | None = None,
     ) -> AsyncIterator[Batch]:
         """See `Buffer.scan`; use it with `async for`."""
         batches = Buffer(self._handle).scan(
@@ -182,6 +183,7 @@ class AsyncBuffer:
             fields=fields,
             where=where,
             unit=unit,
+            after=after,
         )
         while (batch := await self._call(lambda: next(batches, None))) is not None:
             yield batch

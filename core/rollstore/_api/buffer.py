@@ -1,5 +1,6 @@
 """The handle for threads."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from rollstore._api.scan import ScanPlan
 from rollstore._api.unit_plans import planned
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import run
-from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches.batch import Batch, batch_of, with_cursor
 from rollstore._batches.intake import WriteOptions, record_ids
 from rollstore._config.config import StorageConfig
 from rollstore._config.settings import checked
@@ -33,6 +34,7 @@ class Buffer(Writer, Reader, Queue):
     `sample` takes `distinct`, for no unit twice. `lease` and `take` take a `budget` such as
     `{"tokens": 32768}`: they then give at most `n` units, whose indexed lengths fit it.
     `write` takes an `attempt`: a higher one replaces the incomplete group under its key.
+    `scan` takes `after`, the `cursor` of a batch, and goes on from there.
 
     Thread-safe, and picklable where the storage is shared. An unpickled or forked handle is a new handle.
     """
@@ -129,6 +131,7 @@ class Buffer(Writer, Reader, Queue):
         fields: FieldNames = None,
         where: Conditions = None,
         unit: UnitSpec = None,
+        after: str | None = None,
     ) -> Iterator[Batch]:
         handle = self._handle
         plan = ScanPlan(
@@ -142,8 +145,12 @@ class Buffer(Writer, Reader, Queue):
             fields,
             where,
             None if unit is None else planned(unit, handle.hooks),
+            after,
         )
-        return map(handle.observed, plan.batches(lambda: handle.engine))
+        batches = plan.batches(lambda: handle.engine)
+        return itertools.starmap(
+            lambda records, cursor: with_cursor(handle.observed(records), cursor), batches
+        )
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         self._handle.update_priorities(ids, priorities)

@@ -209,14 +209,18 @@ class Handle:
             raise LeaseLostError(f"this lease was already {delivery.ended}")
         return delivery.ended is None
 
-    def _change(self, delivery: Delivery, update: Any) -> Change | None:
+    def _change(self, delivery: Delivery, update: Any, version: Any) -> Change | None:
+        if update is None:
+            if version is not None:
+                raise ConfigError("version is that of the values in an update, so it needs update=")
+            return None
         if delivery.ended is not None:  # a repeat without an update is harmless, but this one would be lost
             raise LeaseLostError(f"this lease was already {delivery.ended}, so nothing was updated")
-        return change_of(_NO_IDS if delivery.ids is None else delivery.ids, update, self.limits)
+        return change_of(_NO_IDS if delivery.ids is None else delivery.ids, update, self.limits, version)
 
-    def ack(self, deliveries: Sequence[Delivery], update: Any = None) -> None:
+    def ack(self, deliveries: Sequence[Delivery], update: Any = None, version: Any = None) -> None:
         """An update is for the one delivery."""
-        change = self._change(deliveries[0], update) if update is not None else None
+        change = self._change(deliveries[0], update, version) if deliveries else None
         with signals.deferred:
             pending = [each for each in dict.fromkeys(deliveries) if self._is_open(each, "acknowledged")]
             if leases := [each.lease for each in pending if each.lease is not None]:
@@ -224,9 +228,11 @@ class Handle:
             for delivery in pending:
                 delivery.ended = "acknowledged"
 
-    def give_back(self, delivery: Delivery, reason: Reason, delay: float = 0, update: Any = None) -> None:
+    def give_back(
+        self, delivery: Delivery, reason: Reason, delay: float = 0, update: Any = None, version: Any = None
+    ) -> None:
         seconds = real_number("delay", delay)
-        change = self._change(delivery, update) if update is not None else None
+        change = self._change(delivery, update, version)
         with signals.deferred:
             if self._is_open(delivery, "requeued") and delivery.lease is not None:
                 self.engine.give_back(delivery.lease, reason, seconds, change)

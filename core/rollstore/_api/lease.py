@@ -55,19 +55,20 @@ def deliveries_of(leases: Iterable[object]) -> list[Delivery]:
 class Lease(_LeaseBase):
     """`with` acknowledges on success, and counts a failed delivery on an exception."""
 
-    def ack(self, *, update: NewValues | None = None) -> None:
+    def ack(self, *, update: NewValues | None = None, version: Any = None) -> None:
         """Finish with the records. Raises LeaseLostError if they are already being delivered again.
 
-        `update` has new fields for them, as for `Buffer.update`. Both happen or neither does.
+        `update` has new fields for them, as for `Buffer.update`. Both happen or neither does. `version` is
+        that of the weights which made them: a record keeps the oldest version that it was ever given.
         """
-        self._handle.ack([self._delivery], update)
+        self._handle.ack([self._delivery], update, version)
 
-    def requeue(self, delay: float = 0, *, update: NewValues | None = None) -> None:
+    def requeue(self, delay: float = 0, *, update: NewValues | None = None, version: Any = None) -> None:
         """Put the records back in their place, to be delivered again after `delay` seconds.
 
-        `update` is as for `ack`.
+        `update` and `version` are as for `ack`.
         """
-        self._handle.give_back(self._delivery, "requeued", delay, update)
+        self._handle.give_back(self._delivery, "requeued", delay, update, version)
 
     def __enter__(self) -> Self:
         return self
@@ -79,14 +80,22 @@ class Lease(_LeaseBase):
 class AsyncLease(_LeaseBase):
     """A `Lease` for coroutines."""
 
-    async def ack(self, *, update: NewValues | None = None) -> None:
+    async def ack(self, *, update: NewValues | None = None, version: Any = None) -> None:
         """See `Lease.ack`."""
-        await call(self._delivery.engine.does_io, self._handle.ack, [self._delivery], update)
+        await call(self._delivery.engine.does_io, self._handle.ack, [self._delivery], update, version)
 
-    async def requeue(self, delay: float = 0, *, update: NewValues | None = None) -> None:
+    async def requeue(
+        self, delay: float = 0, *, update: NewValues | None = None, version: Any = None
+    ) -> None:
         """See `Lease.requeue`."""
         await call(
-            self._delivery.engine.does_io, self._handle.give_back, self._delivery, "requeued", delay, update
+            self._delivery.engine.does_io,
+            self._handle.give_back,
+            self._delivery,
+            "requeued",
+            delay,
+            update,
+            version,
         )
 
     async def __aenter__(self) -> Self:

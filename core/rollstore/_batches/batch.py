@@ -40,7 +40,8 @@ class Batch:
     array([1. , 0.5])
     """
 
-    __slots__ = ("_set",)
+    __slots__ = ("_cursor", "_set")
+    _cursor: object  # set by a scan, and turned into text only on demand
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         """Wrap arrays, sequences or nested mappings of one length, or a TensorDict. Arrays are not copied."""
@@ -210,6 +211,11 @@ class Batch:
         """Unit `i` is the records from `offsets[i]` up to `offsets[i + 1]`."""
         return self._set.unit_offsets()
 
+    @property
+    def cursor(self) -> str | None:
+        """For a batch from a buffer's `scan`, text with which `scan(after=)` goes on after it."""
+        return str(self._cursor) if hasattr(self, "_cursor") else None
+
     def select(self, mask_or_indices: Any) -> "Batch":
         """A part of the batch with its metadata, chosen by a boolean mask, indices or a slice."""
         empty = isinstance(mask_or_indices, list | tuple) and not mask_or_indices
@@ -298,13 +304,14 @@ class Batch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         own = self._set
-        return _unpickle, (
+        arguments = (
             codec.encode(own.columns, own.length),
             own.length,
             own.meta.given(),
             own.offsets,
             own.ragged,
         )
+        return _unpickle, arguments, None if self.cursor is None else (None, {"_cursor": self.cursor})
 
     def _sizes_of_groups_in(self, rows: np.ndarray) -> np.ndarray:
         """A group that was here whole shrinks with the selection, or a buffer would wait for the rest."""
@@ -461,6 +468,11 @@ def _stacked_with_fill(items: list[Any], fill: Any) -> np.ndarray | None:
 def batch_of(records: ColumnSet, kind: type[Batch] = Batch) -> Batch:
     batch = kind.__new__(kind)
     batch._set = records  # noqa: SLF001 (this and `columns_of` are the way in and out for the core)
+    return batch
+
+
+def with_cursor(batch: Batch, cursor: object) -> Batch:
+    batch._cursor = cursor  # noqa: SLF001
     return batch
 
 

@@ -99,6 +99,11 @@ def _facts(figures: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "waiting writes", figures["waiting_writes"]
     for name, kept in figures["marks"].items():
         yield f"mark {name}", f"keeps {kept['records']:,} records, {decimal(kept['bytes'])}"
+    if figures["reserved"]:
+        yield "reserved", f"room for {figures['reserved']:,} records"
+    for name, reasons in figures["dropped"].items():
+        if counts := [f"{count:,} {reason.replace('_', ' ')}" for reason, count in reasons.items() if count]:
+            yield "dropped", f"for {name}: {', '.join(counts)}"
 
 
 def _out_of(used: int, bound: int | None, shown: Any) -> str:

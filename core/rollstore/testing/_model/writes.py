@@ -240,6 +240,7 @@ def write(model: Model, client: Client, write: Write, room: Room | None = None) 
         raise WaitTimeoutError
     if room:
         room.left -= len(ids)
+        admit(model)  # unlike the room, its records can be evicted
     return ids
 
 

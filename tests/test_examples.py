@@ -30,6 +30,23 @@ def test_dqn_learns_to_catch_from_pixels():
     assert staying <= 20 and learned >= 80
 
 
+def figures_of(example):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output([sys.executable, EXAMPLES / example], text=True, env=environment)
+    return [float(line.rpartition(": ")[2]) for line in output.splitlines()]
+
+
+@pytest.mark.torch
+def test_a_recurrent_learner_remembers_its_cue_and_keeps_the_stored_states_fresh():
+    written_back, as_collected, right_answers = figures_of("recurrent.py")
+    assert written_back < as_collected / 5 and right_answers >= 0.95
+
+
+def test_hindsight_replay_solves_bit_flipping_and_plain_replay_does_not():
+    with_hindsight, plain = figures_of("bit_flipping.py")
+    assert with_hindsight >= 0.8 and plain <= 0.05
+
+
 def kill_a_reward_worker_and_the_trainer(program, folder):
     pids = {}
     while "train" not in pids:

@@ -39,10 +39,12 @@ class Faults:
         elif site.folder:
             menu += [("out of space", 3, self.fill_disk), ("torn tail", 3, self.tear)]
         if site.server:
-            menu += [("pause server", 2, self.pause_server), ("drop connections", 2, self.drop_connections)]
+            menu.append(("pause server", 2, self.pause_server))
+        if site.proxy:
+            menu.append(("drop connections", 2, self.drop_connections))
             for harm, weight in {"drop reply": 4, "swallow reply": 1, "delay request": 3}.items():
                 menu.append((harm, weight, with_arguments(self.harm_message, harm)))
-        if site.server and site.name != "jsonl-s3":  # moto keeps its objects in memory
+        if site.server and site.name not in ("jsonl-s3", "queue-served"):  # those keep their data in memory
             menu += [
                 ("kill server", 2, with_arguments(self.kill_server, "write", "ack")),
                 ("kill server in compaction", 1, with_arguments(self.kill_server, "compact")),

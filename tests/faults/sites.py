@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+import rollstore
 from tests.faults.history import LONGEST_CALL
 from tests.faults.proxy import Proxy
 from tests.support import servers
@@ -21,8 +23,28 @@ _SERVERS = {
     "mysql": servers.MariaDBServer,
     "jsonl-s3": servers.S3Server,
 }
+SERVED = ["queue-served", "sqlite-served", "redis-served"]
 NAMES = [*_FILES, *_SERVERS, "duckdb-ray"]
 NAMESPACE = "faults"
+
+
+class RollstoreServer(servers.Server):
+    """`rollstore serve`, by default on a SQLite file."""
+
+    def __init__(self, storage=None):
+        super().__init__()
+        self._storage = storage
+
+    @property
+    def url(self):
+        return f"rollstore+unix://{self.folder}/socket"
+
+    def _command(self):
+        storage = self._storage or self.folder / "buffer.db"
+        return [sys.executable, "-m", "rollstore", "serve", storage, "--listen", self.url]
+
+    def _greet(self):
+        rollstore.open(self.url, name="greeting", options={"connect_timeout": 0}).close()
 
 
 @dataclasses.dataclass
@@ -60,6 +82,13 @@ class Site:
 @contextlib.contextmanager
 def site(name, behind_proxy=True):
     with contextlib.ExitStack() as stack:
+        if name in SERVED:
+            storage = {"queue-served": "queue://"}.get(name)
+            if name == "redis-served":
+                storage = stack.enter_context(servers.RedisServer(appendfsync="no")).url
+            server = stack.enter_context(RollstoreServer(storage))
+            yield Site(name, {"path": server.url}, server=server)
+            return
         if name in _SERVERS:
             server = stack.enter_context(_SERVERS[name]())
             proxy = stack.enter_context(Proxy(server.port)) if behind_proxy else None

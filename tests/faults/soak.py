@@ -1,6 +1,6 @@
 """Injects faults into buffers that are in use, on every durable backend, and checks what the workers saw.
 
-    python -m tests.faults.soak [--faults 1030] [--seed 0] [--site redis]
+    python -m tests.faults.soak [--faults 1220] [--seed 0] [--site redis]
 
 The seed fixes the faults and the records. How the processes interleave is up to the machine.
 """
@@ -30,6 +30,9 @@ _SHARES = {
     "duckdb": 4,
     "jsonl-s3": 3,
     "duckdb-ray": 2,
+    "queue-served": 10,
+    "sqlite-served": 5,
+    "redis-served": 4,
 }
 
 
@@ -83,12 +86,12 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--site", choices=sites.NAMES, action="append")
-    parser.add_argument("--faults", type=int, default=1030, help="in all")
+    parser.add_argument("--site", choices=list(_SHARES), action="append")
+    parser.add_argument("--faults", type=int, default=1220, help="in all")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     keep_on_loopback()
-    began, names = time.monotonic(), arguments.site or sites.NAMES
+    began, names = time.monotonic(), arguments.site or list(_SHARES)
 
     def run(site):
         share = _SHARES[site.name] / sum(_SHARES[name] for name in names)

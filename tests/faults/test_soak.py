@@ -30,11 +30,14 @@ KINDS = {
     "mysql": ["kill server", "pause writer", "drop reply", "drop connections"],
     "jsonl-s3": ["kill in compaction", "drop reply"],
     "duckdb-ray": ["kill actor in compaction"],
+    "queue-served": ["kill writer", "kill reader", "pause writer", "pause reader", "pause server"],
+    "sqlite-served": ["kill server", "kill writer", "pause reader"],
+    "redis-served": ["kill writer", "pause writer", "kill reader"],
 }
 IN_RAY = pytest.mark.xdist_group("ray")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[IN_RAY] * n.endswith("-ray")) for n in sites.NAMES])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[IN_RAY] * n.endswith("-ray")) for n in KINDS])
 def test_nothing_is_lost_under_faults(name):
     try:
         with sites.site(name) as site:

@@ -5,7 +5,10 @@ import sys
 
 from rollstore._engine.commands import Compact
 
-_WATCHED = ("rollstore_backends", *(os.path.join("rollstore", name) for name in ("_ray", "_service")))
+_WATCHED = (
+    "rollstore_backends",
+    *(os.path.join("rollstore", name) for name in ("_ray", "_service", "_sockets")),
+)
 
 
 class Tripwire:

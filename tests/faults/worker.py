@@ -10,6 +10,9 @@ import signal
 import threading
 import time
 import traceback
+import zlib
+
+import numpy as np
 
 import rollstore
 from rollstore._cli import repair
@@ -24,6 +27,23 @@ from tests.faults.tripwire import Tripwire
 LEASE_SECONDS = 1.0
 _STORED = {"capacity": 120, "lease_seconds": LEASE_SECONDS}
 _FAILED = object()
+
+
+def _is_served(settings):
+    return settings["path"].startswith("rollstore")
+
+
+def _ballast(record):
+    """Makes a write large enough to go round a server. Each record's is different throughout."""
+    seed = zlib.crc32(f"{record['name']} {record['index']}".encode())
+    return np.arange(seed, seed + 17_000 * (1 + seed % 4), dtype=np.int64)
+
+
+def _without_ballast(record):
+    """Ballast that is torn stays in the record, which then counts as altered."""
+    if "ballast" in record and np.array_equal(record["ballast"], _ballast(record)):
+        del record["ballast"]
+    return record
 
 
 class Role(threading.Thread):
@@ -75,8 +95,12 @@ class Writer(Role):
         name = f"{self.name}/{next(self._numbers)}"
         key = self.rng.choice([name, None])  # only a write with a key may be repeated
 
+        records = records_of(name)
+        if _is_served(self.settings) and self.rng.random() < 0.8:
+            records = [record | {"ballast": _ballast(record)} for record in records]
+
         def write():
-            return buffer.write(records_of(name), key=key, timeout=0.2, **metadata_of(name)).tolist()
+            return buffer.write(records, key=key, timeout=0.2, **metadata_of(name)).tolist()
 
         while self.call("write", write, name, list) is _FAILED and key and not self.stopping:
             time.sleep(0.02)
@@ -111,7 +135,7 @@ class Drainer(Reader):
 
     def run(self):
         super().run()
-        if not self.settings.get("wrap_in_ray"):
+        if not (self.settings.get("wrap_in_ray") or _is_served(self.settings)):
             self.call("verify", self._verify, None, list)
 
     def _verify(self):
@@ -122,7 +146,12 @@ class Drainer(Reader):
 def _seen(lease):
     batch = lease.batch
     rows = zip(
-        batch.ids.tolist(), batch.records(), batch.priorities, batch.versions, batch.groups, strict=True
+        batch.ids.tolist(),
+        map(_without_ballast, batch.records()),
+        batch.priorities,
+        batch.versions,
+        batch.groups,
+        strict=True,
     )
     return [(record_id, r["name"], r["index"], digest(r, *metadata)) for record_id, r, *metadata in rows]
 

@@ -1,5 +1,6 @@
 """The keys that Rollstore makes for itself do not cost users theirs."""
 
+import contextlib
 import random
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 import rollstore
 from rollstore._format.state import recent_keys
 from rollstore._format.state.recent_keys import RecentKeys, own_key
+from rollstore._service.messages import WriteCall
+from tests.support.local_servers import LocalServers
 
 WINDOW = 20
 
@@ -69,3 +72,20 @@ def test_format_1_keeps_the_last_keys_of_any_kind():
         keys.add(*written[-1], version=1)
         keys = RecentKeys(keys.in_order()) if first % 7 == 0 else keys
         assert list(keys.items()) == written[-WINDOW:]
+
+
+def test_a_client_repeats_its_writes_safely_without_costing_the_user_a_key(storage):
+    with contextlib.closing(LocalServers(storage)) as servers:
+        buffer = servers.open()
+        buffer.write({"n": 0}, key="mine")
+
+        def lose_every_other(shard, call):
+            if not isinstance(call, WriteCall) or servers.calls["WriteCall"] % 2:
+                return False
+            buffer._handle.engine.connection._epoch += 1  # it joins again, so only the log knows the write
+            return True
+
+        servers.on_call = lose_every_other
+        ids = [int(buffer.write({"n": n})[0]) for n in range(2 * WINDOW)]
+        assert (ids, servers.calls["Join"] > WINDOW) == (list(range(1, 2 * WINDOW + 1)), True)
+        assert buffer.write({"n": 0}, key="mine").tolist() == [0]

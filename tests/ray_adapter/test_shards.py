@@ -185,6 +185,45 @@ def test_max_uses_holds_across_shards(buffer):
     assert (Counter(drawn), len(buffer)) == (dict.fromkeys(range(6), 2), 0)
 
 
+def test_a_snapshot_of_shards_on_two_nodes_restores_as_the_same_buffer(buffer, in_ray, tmp_path):
+    saved = tmp_path / "saved"
+    buffer.reconfigure(capacity=1000)
+    ids = buffer.write(numbered(range(300)), priority=np.arange(300), key="first")
+    buffer.write(numbered([300]), group="g", group_size=2)
+    taken, leased = buffer.take(10), buffer.lease(10)
+    for _ in range(2):  # the second replaces the first
+        buffer.snapshot(saved)
+    leased.ack()
+    settings = {"name": in_ray.name, "wrap_in_ray": True, "shards": 2}
+    with rollstore.restore(saved, tmp_path / "restored.db", **settings) as restored:
+        assert restored.stats()["settings"]["capacity"] == 1000
+        assert restored.write(numbered(range(300)), key="first").tolist() == ids.tolist()
+        found = restored.get(ids)
+        assert numbers_of(found) == found.priorities.tolist() == sorted({*range(300)} - {*numbers_of(taken)})
+        restored.write(numbered([301]), group="g", group_size=2)
+        rest = restored.take(291, unit=Groups(), timeout=0).units()
+        assert [300, 301] in map(numbers_of, rest)
+        with pytest.raises(rollstore.ConfigError, match="already exists"):
+            rollstore.restore(saved, tmp_path / "restored.db", **settings)
+    with pytest.raises(rollstore.ConfigError, match="wrap_in_ray=True and shards=2"):
+        rollstore.restore(saved)
+
+
+def test_a_restore_that_fails_in_a_later_shard_leaves_no_shard_behind(buffer, in_ray, tmp_path):
+    buffer.write(numbered(range(300)))
+    buffer.snapshot(saved := tmp_path / "saved")
+    data = bytearray(saved.read_bytes())
+    data[len(data) * 3 // 4] ^= 1
+    saved.write_bytes(data)
+    with pytest.raises(rollstore.CorruptionError):
+        rollstore.restore(saved, tmp_path / "restored.db", name=in_ray.name, wrap_in_ray=True, shards=2)
+    assert not rollstore.shutdown(name=in_ray.name)
+    with rollstore.open(
+        tmp_path / "restored.db", name=in_ray.name
+    ) as unsharded:  # which a shard would forbid
+        assert len(unsharded) == 0
+
+
 def test_what_cannot_hold_with_shards_is_refused(buffer, tmp_path):
     class Mine:
         def pick(self, candidates, n, rng):
@@ -198,7 +237,6 @@ def test_what_cannot_hold_with_shards_is_refused(buffer, tmp_path):
         open_other(tmp_path / "buffer.duckdb"),
         lambda: buffer.reconfigure(samples_per_insert=2),
         lambda: buffer.sample(1, strategy=Mine()),
-        lambda: buffer.snapshot(tmp_path / "saved"),
         lambda: buffer.write({"number": 0}, key=1, episode=1),
     ):
         with pytest.raises(rollstore.ConfigError, match="shards"):

@@ -7,10 +7,6 @@ from typing import Any
 from rollstore._base.errors import ConfigError
 
 DIVIDED = ("capacity", "max_bytes", "max_groups", "min_size")
-NO_SNAPSHOTS = (
-    "a buffer with shards has no snapshots, since its shards share no moment in time: copy its records "
-    "with scan and write, or use durable storage"
-)
 _SHARD_NAME = re.compile(r"(.*) \[shard \d+ of (\d+)\]", re.DOTALL)
 
 

@@ -302,6 +302,3 @@ class SaveSnapshot(Command[None]):
 
     def run(self, engine: LocalEngine) -> None:
         snapshots.save(engine.session, engine.reading, self.path)
-
-    def for_shards(self, shards: int) -> dict[int, Command[None]]:
-        raise ConfigError(shares.NO_SNAPSHOTS)

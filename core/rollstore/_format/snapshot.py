@@ -32,7 +32,14 @@ class Closing(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     late_at: int | None = None  # from this offset on, sections may repeat records, and the last copy counts
 
 
+class _Division(msgspec.Struct):
+    """Takes the place of `Closing` in the snapshot of a sharded buffer."""
+
+    shard_ends: list[int] = []
+
+
 _unpack_closing = entries.decoder(Closing).decode
+_unpack_division = entries.decoder(_Division).decode
 
 
 def _write_section(file: IO[bytes], parts: list[Any], version: int = 1) -> None:
@@ -50,15 +57,20 @@ def write_records(file: IO[bytes], ids: np.ndarray, batch: ColumnSet | Packed) -
         _write_section(file, [*lead, *codec.encode_parts(batch.columns, batch.length)])
 
 
-def write_closing(file: IO[bytes], closing: Closing, version: int) -> None:
+def write_closing(file: IO[bytes], closing: Closing | _Division, version: int) -> None:
     """End the file. A reader starts here, so this version decides which releases can read it."""
     offset = file.tell()
     _write_section(file, [entries.pack(closing)], version)
     file.write(_NUMBER.pack(offset))
 
 
-class Snapshot:
-    """Reads one. `state` is ready at once, and `parts` gives the records."""
+def write_shard_ends(file: IO[bytes], ends: list[int]) -> None:
+    """End a file in which the snapshots of shards follow the first line."""
+    write_closing(file, _Division(ends), version=2)
+
+
+class SnapshotFile:
+    """Finds the last section of a snapshot, with shards or without."""
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         self._file, self._what = file, f"snapshot {redact(path)}"
@@ -66,12 +78,20 @@ class Snapshot:
             raise ConfigError(f"{redact(path)} is not a Rollstore snapshot")
         self._end = file.seek(-_NUMBER.size, os.SEEK_END)
         (self._closing_at,) = _NUMBER.unpack(file.read(_NUMBER.size))
+
+    def shard_ends(self, shards: int) -> list[int]:
+        """Where the snapshot of each shard ends. Raises ConfigError unless it was taken of so many."""
         with self._decoding(self._closing_at) as body:
-            self.closing: Closing = _unpack_closing(body)
-            self.state = checkpoint.load(self.closing.state, self._what)
-            uses = self.closing.own_uses
-            entries.require(uses.dtype.kind == "i" and len(uses) == self.state.records.table.count, "uses")
-            np.random.default_rng(0).bit_generator.state = json.loads(self.closing.rng)
+            ends: list[int] = _unpack_division(body).shard_ends
+            bounds = [len(MAGIC), *ends]
+            entries.require(not ends or (bounds == sorted(bounds) and ends[-1] == self._closing_at), "shards")
+        if (saved := len(ends) or 1) != shards:
+            how = f"wrap_in_ray=True and shards={saved}" if ends else "no shards"
+            raise ConfigError(
+                f"{self._what} was taken with shards={saved}, and ids and groups depend on that: restore it "
+                f"with {how}. To divide the records anew, copy them from there with scan and write"
+            )
+        return ends
 
     @contextlib.contextmanager
     def _decoding(self, offset: int) -> Iterator[memoryview]:
@@ -89,6 +109,20 @@ class Snapshot:
             if offset + _NUMBER.size + length <= self._end:
                 return envelope.unseal(self._file.read(length), what)
         raise CorruptionError(f"{self._what} is cut short or damaged: it has no whole part at byte {offset}")
+
+
+class Snapshot(SnapshotFile):
+    """Reads that of one buffer or shard. `state` is ready at once, and `parts` gives the records."""
+
+    def __init__(self, file: IO[bytes], path: str) -> None:
+        super().__init__(file, path)
+        self.shard_ends(1)
+        with self._decoding(self._closing_at) as body:
+            self.closing: Closing = _unpack_closing(body)
+            self.state = checkpoint.load(self.closing.state, self._what)
+            uses = self.closing.own_uses
+            entries.require(uses.dtype.kind == "i" and len(uses) == self.state.records.table.count, "uses")
+            np.random.default_rng(0).bit_generator.state = json.loads(self.closing.rng)
 
     def _sections(self, offset: int, end: int) -> Iterator[tuple[np.ndarray, ColumnSet]]:
         """The ids and the records of each."""

@@ -51,6 +51,10 @@ def _has_lost_its_threads() -> bool:
     return listener is not None and not listener.is_alive()
 
 
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
 def actor_name(name: str, shard: int) -> str:
     return f"rollstore{f'-{shard}' if shard else ''}:{quote(name)}"
 
@@ -81,7 +85,7 @@ def holders_of(file: str) -> Iterator[tuple[str, str]]:
 
 def start_actors(plan: Plan) -> Any:
     """Returns the actor of the first shard. It is named last, so whoever finds it finds the others too."""
-    config, here = plan.config, ray.get_runtime_context().get_node_id()
+    config, here = plan.config, this_node()
     needs_this_node = plan.factory.sharing in ("process", "host")
     nodes = [here] if needs_this_node or config.shards == 1 else _nodes_for_shards()
     for shard in reversed(range(config.shards)):

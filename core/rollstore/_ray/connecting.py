@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import secrets
 from typing import Any
 
 import msgspec
@@ -10,44 +11,70 @@ import msgspec
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
 from rollstore._config import shares
 from rollstore._config.config import StorageConfig, stored_settings
-from rollstore._config.settings import STORED
+from rollstore._config.settings import STORED, convert
 from rollstore._engine.interface import Engine
-from rollstore._engine.opening import check_on_their_own
+from rollstore._engine.opening import check_on_their_own, open_backend
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
 from rollstore._ray import cluster
 from rollstore._ray.transport import RayTransport
+from rollstore._service.bypass import OpenStorage
 from rollstore._service.connection import Connection, tell
-from rollstore._service.messages import Address, Join, Plan, Stop
+from rollstore._service.messages import Address, Destroy, Join, Plan, Stop
 from rollstore._service.remote import RemoteEngine
+from rollstore._service.transport import Transport
+from rollstore._sharding import snapshots
 from rollstore._sharding.engine import ShardedEngine
 from rollstore._storage.backend import Backend
 
+_BYPASS = "bypass"  # the one option that is not the storage's
+
 
 def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
-    if snapshot is not None and config.shards > 1:
-        raise ConfigError(shares.NO_SNAPSHOTS)
-    address = address_of(config)
+    bypass = convert(_BYPASS, config.options.get(_BYPASS, True), bool)
+    config = dataclasses.replace(config, options=_storage_options(config))
+    address, handle = address_of(config), secrets.randbits(63)
+    restores_shards = snapshot is not None and config.shards > 1
     # Hooks run in the client, and need not be picklable.
-    join = Join(dataclasses.replace(config, hooks=()), address, snapshot)
+    join = Join(dataclasses.replace(config, hooks=()), address, "" if restores_shards else snapshot)
     actor = cluster.find_actor(config.name, 0, config.ray_namespace)
     if actor is None:
         actor = cluster.start_actors(_plan_of(config))
+    elif restores_shards:
+        raise ConfigError(f"{config.name!r} already exists there: destroy it, or restore under another name")
     try:
-        first = Connection(_transport(actor, config), join)
+        if snapshot is not None and restores_shards:
+            shards = [_shard_transport(config, shard, config.shards) for shard in range(config.shards)]
+            snapshots.send(shards, handle, snapshot)
+        first = Connection(_transport(actor, config), join, handle)
     except RollstoreError as error:
         with contextlib.suppress(RollstoreError):
-            if tell(
-                _transport(actor, config), Stop(only_if_unused=True)
-            ):  # a config that failed must not keep the name
+            # A config that failed must not keep the name.
+            if tell(_transport(actor, config), Stop(only_if_unused=True)):
                 cluster.stop_actors(config.name, config.ray_namespace, None)
         _blame_other_actor(error, config, address)
         raise
     shared_path = "" if address.storage_type is None else first.welcome.path
-    if first.welcome.shards == 1:
-        return RemoteEngine(first, shared_path)
-    connections = _join_other_shards(first, join.config)
-    return ShardedEngine([RemoteEngine(connection, shared_path) for connection in connections], config.seed)
+    engines = [
+        RemoteEngine(each, shared_path, _storage_of(each, config, shard) if bypass else None, bypass)
+        for shard, each in enumerate(_join_other_shards(first, join.config, restores_shards))
+    ]
+    return engines[0] if len(engines) == 1 else ShardedEngine(engines, config.seed)
+
+
+def _storage_options(config: StorageConfig) -> dict[str, Any]:
+    return {name: value for name, value in config.options.items() if name != _BYPASS}
+
+
+def _storage_of(connection: Connection, config: StorageConfig, shard: int) -> OpenStorage | None:
+    """How this client opens the actor's storage; None if that is on another node, or was not named."""
+    welcome = connection.welcome
+    in_reach = ("network", "host") if welcome.node == cluster.this_node() else ("network",)
+    if welcome.sharing not in in_reach or address_of(config).storage_type is None:
+        return None
+    name = shares.stored_name(config.name, shard, welcome.shards)
+    own = dataclasses.replace(config, name=name, path=welcome.path, create=False)
+    return lambda: open_backend(own, _factory_of(own))
 
 
 def _transport(actor: Any, config: StorageConfig) -> RayTransport:
@@ -82,7 +109,7 @@ def address_of(config: StorageConfig) -> Address:
         file = Backend.file_path(path.removeprefix("file://"))
     only_a_name = config.storage_type == "queue" and not path and config.shards == 1
     return Address(
-        None if only_a_name else config.storage_type, path, file, dict(config.options), config.shards
+        None if only_a_name else config.storage_type, path, file, _storage_options(config), config.shards
     )
 
 
@@ -106,22 +133,33 @@ def _plan_of(config: StorageConfig) -> Plan:
     return Plan(dataclasses.replace(config, hooks=(), **inherited), factory, address, os.getcwd(), 0)
 
 
-def _join_other_shards(first: Connection, config: StorageConfig) -> list[Connection]:
+def _shard_transport(config: StorageConfig, shard: int, shards: int) -> Transport:
+    actor = cluster.find_actor(config.name, shard, config.ray_namespace)
+    if actor is None:
+        raise BackendError(
+            f"the Ray actor of {shares.stored_name(config.name, shard, shards)!r} is gone: call "
+            f"rollstore.shutdown(name={config.name!r}) and open it again"
+        )
+    return _transport(actor, config)
+
+
+def _join_other_shards(first: Connection, config: StorageConfig, restores: bool) -> list[Connection]:
     connections, shards = [first], first.welcome.shards
+    if shards == 1:
+        return connections
     # From the first shard, so that openers who race cannot give the others different settings.
     settings = shares.whole_of(msgspec.structs.asdict(first.settings), shards)
-    join = Join(dataclasses.replace(config, **settings), None)
+    join = Join(dataclasses.replace(config, **settings), None, "" if restores else None)
     try:
         for shard in range(1, shards):
-            actor = cluster.find_actor(config.name, shard, config.ray_namespace)
-            if actor is None:
-                raise BackendError(
-                    f"the Ray actor of {shares.stored_name(config.name, shard, shards)!r} is gone: call "
-                    f"rollstore.shutdown(name={config.name!r}) and open it again"
-                )
-            connections.append(Connection(_transport(actor, config), join))
+            connections.append(Connection(_shard_transport(config, shard, shards), join, first.handle))
     except BaseException:
         for connection in connections:
+            if restores:  # or the next opener would take some shards for the whole
+                with contextlib.suppress(RollstoreError):
+                    connection.ask(Destroy())
             connection.close()
+        if restores:
+            first.transport.stop_server()
         raise
     return connections

@@ -114,7 +114,7 @@ class Bypass:
         connection, state = self._connection, State()
         if call.batch.meta.attempts is not None or call.batch.meta.reservation is not None:
             return None  # what became of such a write cannot be told from its key
-        turn = yield from connection.call(messages.TakeTurn(call.batch.length, size))
+        turn = yield from connection.call(messages.TakeTurn(call.batch.length, size, call.key))
         if turn is None:
             return None
         state.format, state.next_id, state.settings = turn.format, turn.next_id, connection.settings

@@ -8,7 +8,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollstore._base.errors import BackendError, RollstoreError
@@ -75,7 +75,7 @@ class Connection:
         self.settings, self._revision = Settings(), 0
         self.writers: int | None = 0
         self.leases: set[int] = set()
-        self.writes: set[int] = set()
+        self._long_calls: set[object] = set()
         self._closed = False
         self.transport, self._first_join = transport, join
         self.handle = secrets.randbits(63) if handle is None else handle
@@ -96,6 +96,15 @@ class Connection:
             (transport, Forget(self.handle)),
         )
         threading.Thread(target=_beat, args=arguments, name="rollstore-heartbeat", daemon=True).start()
+
+    @contextlib.contextmanager
+    def staying_in_touch(self) -> Iterator[None]:
+        """Sends heartbeats meanwhile, even if the client holds nothing."""
+        self._long_calls.add(call := object())
+        try:
+            yield
+        finally:
+            self._long_calls.discard(call)
 
     def ask(self, call: Any) -> Any:
         return run(self.call(call))
@@ -242,7 +251,7 @@ class Connection:
 
     def look(self) -> float:
         """Ping if it is time. Returns when to look again."""
-        holds = self.writers != 0 or self.leases or self.writes or self._joined_in != self._epoch
+        holds = self.writers != 0 or self.leases or self._long_calls or self._joined_in != self._epoch
         if holds or time.monotonic() - self._last_ping > _IDLE_PING_SECONDS:
             self._last_ping = time.monotonic()
             try:

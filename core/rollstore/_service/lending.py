@@ -132,7 +132,8 @@ class Lending:
             may_wait = state.parked or (
                 state.settings.on_full != "evict" and room.excess(state.settings, after)
             )
-            if may_wait or not isinstance(replica, LoggedReplica):
+            must_upgrade = state.format == 1 and state.recent_keys.needs_two_windows(call.key)
+            if may_wait or must_upgrade or not isinstance(replica, LoggedReplica):
                 return None
             header = session.header(entries.Leave())  # only for its numbers
             return Turn(header.sequence, header.oldest_open, state.format, state.next_id, *replica.known)

@@ -62,7 +62,7 @@ class Join(NamedTuple):
 
     config: StorageConfig
     address: Address | None  # None when the client joins again
-    snapshot: str | None = None
+    snapshot: str | None = None  # a path, or empty for the one that `SendSnapshot` brought
     writers: int | None = 0  # None while a change is in doubt
     leases: frozenset[int] = frozenset()
     identity: int = 0  # of the buffer, if the client has met it before
@@ -98,6 +98,7 @@ class ReadCall(NamedTuple):
     timeout: float
     waited: float
     reaches: Reach = None
+    loops: bool = False  # it follows the acknowledgement of an equal read at once
 
 
 class Slot(NamedTuple):
@@ -159,6 +160,7 @@ class TakeTurn(NamedTuple):
 
     records: int
     size: int
+    key: int | str = ""
 
 
 class Turn(NamedTuple):
@@ -190,8 +192,11 @@ class FetchSnapshot(NamedTuple):
 
 
 class Ack(NamedTuple):
+    """With `then`, it may give that read's lease too. See `ahead`."""
+
     leases: list[int]
     change: Change | None
+    then: ReadCall | None = None
 
 
 class GiveBack(NamedTuple):

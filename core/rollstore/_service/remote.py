@@ -1,8 +1,8 @@
 """The engine of a handle whose buffer, or shard, lives in a server."""
 
 import contextlib
-import itertools
-import secrets
+import functools
+import math
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +12,14 @@ import numpy as np
 from rollstore._base import signals
 from rollstore._base.errors import CorruptionError, LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Deadline, Steps, T, run
+from rollstore._engine.commands import Size
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
+from rollstore._format.state.recent_keys import own_key
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.read import Read
 from rollstore._service import messages
+from rollstore._service.ahead import ReadingLoop
 from rollstore._service.bypass import Bypass, OpenStorage
 from rollstore._service.connection import Connection
 from rollstore._service.messages import Again, Located, ReadCall, WriteCall
@@ -40,7 +43,8 @@ class RemoteEngine(Engine):
         """The last two let large payloads go round the server. See `Bypass`."""
         self._bypass = Bypass(connection, open_storage, shares_memory)
         self.connection, self.shared_path = connection, shared_path
-        self._keys = itertools.count(-(2**63) + secrets.randbits(62))
+        self.leases_ahead = True
+        self._loop = ReadingLoop(functools.partial(_give_back_unseen, connection))
         self._changing_writers = threading.Lock()
         self._acknowledging = threading.Lock()  # only a handle's last Ack succeeds when it is repeated
 
@@ -51,31 +55,31 @@ class RemoteEngine(Engine):
     def write(
         self, batch: ColumnSet, sizes: np.ndarray, key: int | str | None, timeout: float
     ) -> Steps[np.ndarray]:
-        own_key, deadline = next(self._keys), Deadline(timeout)
-        self.connection.writes.add(own_key)
-        try:
-            while True:
-                ids = yield from self._bypass.write(
-                    WriteCall(batch, sizes, own_key if key is None else key, timeout)
-                )
-                if not isinstance(ids, Again):
-                    return ids
-                timeout = deadline.left
-        finally:
-            self.connection.writes.discard(own_key)
+        self._loop.interrupt()
+        deadline = Deadline(timeout)
+        call = WriteCall(batch, sizes, own_key() if key is None else key, timeout)
+        with self.connection.staying_in_touch():
+            while isinstance(ids := (yield from self._bypass.write(call)), Again):
+                call = call._replace(timeout=deadline.left)
+            return ids
 
     def read(self, read: Read, timeout: float) -> Steps[Found]:
         deadline, reaches = Deadline(timeout), self._bypass.reaches
+        found: Found | Located | Again | None
+        loops, found = self._loop.begin(read)
         while True:
-            found = yield from self.connection.call(ReadCall(read, timeout, deadline.waited, reaches))
-            if isinstance(found, Located):
-                if fetched := self._fetch(found, read):
-                    return fetched
+            if found is None:
+                call = ReadCall(read, timeout, deadline.waited, reaches, loops)
+                found = yield from self.connection.call(call)
+            if isinstance(found, Located) and (found := self._fetch(found, read)) is None:
                 reaches = None
-            elif not isinstance(found, Again):
-                return found  # type: ignore[no-any-return]
-            elif found.why:
+            if isinstance(found, Found):
+                if self.leases_ahead:
+                    self._loop.delivered(read, found.lease)
+                return found
+            if isinstance(found, Again) and found.why:
                 yield deadline.sleep(0, lambda _, why=found.why: why)  # type: ignore[misc]  # logs a long wait
+            found = None
 
     def _fetch(self, located: Located, read: Read) -> Found | None:
         found = None
@@ -90,22 +94,29 @@ class RemoteEngine(Engine):
         return found
 
     def execute(self, command: Command[T]) -> T:
+        if type(command) is not Size:
+            self._loop.interrupt()
         return self.connection.ask(command)  # type: ignore[no-any-return]
 
     def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:
         with signals.deferred, self._acknowledging:
+            self._loop.interrupt()
+            read = self._loop.next_after(leases)
+            then = None if read is None else ReadCall(read, math.inf, 0, self._bypass.reaches)
             try:
-                self.connection.ask(messages.Ack(list(leases), change))
+                ahead = self.connection.ask(messages.Ack(list(leases), change, then))
             except LeaseLostError:
                 if len(leases) == 1:
                     self.connection.leases.discard(leases[0])
                 raise
             self.connection.leases.difference_update(leases)
+            self._loop.acknowledged(leases, ahead)
 
     def give_back(self, lease: Any, reason: Reason, delay: float, change: Change | None = None) -> None:
         repeats: list[int] = []
         still_held = False
         with signals.deferred:
+            self._loop.interrupt()
             try:
                 run(self.connection.call(messages.GiveBack(lease, reason, delay, change), repeats))
             except LeaseLostError:
@@ -121,6 +132,7 @@ class RemoteEngine(Engine):
     def change_writers(self, change: int) -> int:
         connection = self.connection
         with signals.deferred, self._changing_writers:
+            self._loop.interrupt()
             held = connection.writers or 0
             if held + change < 0:
                 raise RollstoreError(
@@ -136,6 +148,7 @@ class RemoteEngine(Engine):
 
     def destroy(self) -> None:
         with signals.deferred:
+            self._loop.interrupt()
             repeats: list[int] = []
             try:
                 run(self.connection.call(messages.Destroy(), repeats))
@@ -147,5 +160,13 @@ class RemoteEngine(Engine):
 
     def close(self) -> None:
         with signals.deferred:
+            self._loop.interrupt()
             self._bypass.close()
             self.connection.close()
+
+
+def _give_back_unseen(connection: Connection, lease: int) -> None:
+    try:
+        connection.ask(messages.GiveBack(lease, "unseen", 0, None))
+    finally:
+        connection.leases.discard(lease)

@@ -19,6 +19,7 @@ from rollstore._engine.opening import join_buffer, open_replica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
 from rollstore._service import eager, messages
+from rollstore._service.ahead import LeasesAhead
 from rollstore._service.group_commit import GroupCommit
 from rollstore._service.line import Line
 from rollstore._service.messages import (
@@ -69,6 +70,7 @@ class Server:
         self._stopped = False
         self._replica: Replica | None = None
         self.sessions: dict[int, ServerSession] = {}
+        self._ahead = LeasesAhead()
         self._group: GroupCommit | None = None
         self._slots: Slots | None = None
         self._sent_snapshots: dict[int, IO[bytes]] = {}
@@ -155,7 +157,7 @@ class Server:
             self._check_address(join.address)
         if (client := self.sessions.get(handle)) is None:
             engine = self._open_engine(handle, epoch, join)
-            client = ServerSession(engine, self._line, self._slots, self._most_bytes)
+            client = ServerSession(engine, self._line, self._ahead, self._slots, self._most_bytes)
         client.resume(epoch, join)
         self.sessions[handle], self._in_use = client, True
         return client, self._welcome(client.engine.replica)
@@ -249,7 +251,7 @@ class Server:
         return engine
 
     def _snapshot_for(self, handle: int, join: Join) -> str | IO[bytes] | None:
-        if join.snapshot is None or self._most_bytes is None:
+        if join.snapshot is None or (join.snapshot and self._most_bytes is None):
             return join.snapshot
         if (
             file := self._sent_snapshots.pop(handle, None)

@@ -11,14 +11,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from rollstore._base.errors import BackendError, ConfigError, LeaseLostError
+from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, RollstoreError
 from rollstore._base.waiting import Steps, UntilChange
 from rollstore._engine import snapshots
+from rollstore._engine.commands import Size
 from rollstore._engine.interface import Command, Found
 from rollstore._engine.local import LocalEngine
 from rollstore._records.column_set import no_records
 from rollstore._selection.decision import Status, explain, gives_up, has_ended, least_units
 from rollstore._service import admission, messages
+from rollstore._service.ahead import LeasesAhead
 from rollstore._service.lending import Lending
 from rollstore._service.line import TURN_SECONDS, Line
 from rollstore._service.messages import Again, Join, Located, ReadCall, Request, Stored, WriteCall
@@ -33,13 +35,16 @@ _SURELY_THERE_SECONDS = 0.25  # for so long after its request, a client is taken
 class ServerSession:
     """Runs on the server's event loop, so no other call of this client runs between two `await`s."""
 
-    def __init__(self, engine: LocalEngine, line: Line, slots: Slots | None, most_bytes: int | None) -> None:
+    def __init__(
+        self, engine: LocalEngine, line: Line, ahead: LeasesAhead, slots: Slots | None, most_bytes: int | None
+    ) -> None:
         """With `most_bytes`, the client is not trusted to have checked its calls."""
         self.engine, self._session, self._replica = engine, engine.session, engine.replica
         self.epoch = -1
         self.heard = time.monotonic()
         self.replies = Replies()
         self._line, self._lending, self._most_bytes = line, Lending(engine, slots), most_bytes
+        self._ahead = ahead
         self._last_beat = -math.inf
         self._cancelled = deque[int](maxlen=1024)  # a cancellation can overtake its call
         self._writes: dict[int, Steps[np.ndarray]] = {}
@@ -89,8 +94,10 @@ class ServerSession:
             case ReadCall():
                 return await self._read(request, call)
             case messages.Ack():
-                return engine.ack(*call)
+                return self._ack(request, call)
             case Command():
+                if type(call) is not Size:
+                    await self._ahead.outcome(request.handle)
                 result = await asyncio.to_thread(engine.execute, call) if call.slow else engine.execute(call)
                 return self._granted(request, result) if isinstance(result, Found) else result
             case messages.SlotWrite():
@@ -102,6 +109,7 @@ class ServerSession:
             case messages.FindWrite():
                 return self._lending.find_write(call.key)
             case messages.GiveBack():
+                self._ahead.settled(request.handle)
                 return engine.give_back(*call)
             case messages.SetWriters():
                 return engine.change_writers(call.writers - self._session.writers)
@@ -114,6 +122,7 @@ class ServerSession:
             case messages.FetchSnapshot():
                 return self._fetch_snapshot(*call)
             case messages.Leave():
+                self._ahead.settled(request.handle)
                 self.free_memory()
                 return engine.leave()
         raise ConfigError(f"{type(call).__name__} is not a call")
@@ -162,8 +171,29 @@ class ServerSession:
         is_cancelled = len(parked) < len(self._writes) or self._session.closed
         return is_cancelled or not parked.isdisjoint(self._session.on_record.parked_outcomes) or None
 
+    def _ack(self, request: Request, call: messages.Ack) -> Found | Located | None:
+        self._ahead.settled(request.handle)
+        self.engine.ack(call.leases, call.change)
+        if call.then is None or self._line.has_others_for(read := call.then.read):
+            return None
+        if self._most_bytes is not None:
+            admission.check_call(call.then, self.engine, self._most_bytes)
+        try:
+            with self._session:
+                is_allowed = self._ahead.allow(read, self._replica.state)
+                found = self._attempt(request, call.then) if is_allowed else None
+        except BackendError:
+            raise  # so the client joins again, which lets go of a lease that may have been logged
+        except RollstoreError:
+            return None  # the read itself will meet it
+        if found is not None:
+            self._ahead.given(request.handle, read)
+        return found
+
     async def _read(self, request: Request, call: ReadCall) -> Found | Located | Again:
-        (read, timeout, waited, _), line = call, self._line
+        read, timeout, waited, line = call.read, call.timeout, call.waited, self._line
+        if read.leasing and not call.loops:
+            await self._ahead.outcome(request.handle, read.subscription)
         if not self._wanted(request):
             return Again()
         has_turn = line.turns.pop(request.handle, None)
@@ -234,6 +264,7 @@ class ServerSession:
 
     async def _start_snapshot(self, number: int) -> int:
         """In a file without a name, since no client chooses a path of the server."""
+        await self._ahead.outcome(self._session.handle)
         file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives until it has been fetched)
         await asyncio.to_thread(snapshots.save, self._session, self.engine.reading, file)
         self.heard, self._snapshots[number] = time.monotonic(), file

@@ -11,7 +11,7 @@ from rollstore._base import signals
 from rollstore._base.errors import LeaseLostError
 from rollstore._base.logs import logger
 from rollstore._base.waiting import Steps, T, run
-from rollstore._engine.commands import Stats, Update
+from rollstore._engine.commands import SaveSnapshot, Stats, Update
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
 from rollstore._records.column_set import ColumnSet
@@ -19,6 +19,7 @@ from rollstore._records.numbering import renumbered, whole_ids
 from rollstore._selection.read import Read
 from rollstore._service.messages import Destroy
 from rollstore._service.remote import RemoteEngine
+from rollstore._sharding import snapshots
 from rollstore._sharding.commands import Holds
 from rollstore._sharding.fanout import together
 from rollstore._sharding.reads import ShardedReading, ShardLeases
@@ -33,6 +34,8 @@ class ShardedEngine(Engine):
         self._shards, self._name = shards, shards[0].connection.name
         self._reading, self._writing = ShardedReading(shards, seed), ShardedWriting(shards, seed)
         self.shared_path = shards[0].shared_path
+        for shard in shards:
+            shard.leases_ahead = False  # which of them have the next records is not known yet
 
     @property
     def settings(self) -> Settings:
@@ -48,6 +51,9 @@ class ShardedEngine(Engine):
         return self._reading.read(read, timeout)
 
     def execute(self, command: Command[T]) -> T:
+        if isinstance(command, SaveSnapshot):
+            snapshots.save([shard.connection for shard in self._shards], command.path)
+            return None  # type: ignore[return-value]
         parts = command.for_shards(len(self._shards))
         if len(parts) > 1 and (rehearsal := command.rehearsal()) is not None:
             self.execute(rehearsal)

@@ -5,8 +5,6 @@ import functools
 import secrets
 import time
 
-import numpy as np
-
 from rollstore._base.errors import BackendError, ConfigError
 from rollstore._base.names import unknown
 from rollstore._base.waiting import T
@@ -17,11 +15,10 @@ from rollstore._engine.interface import Command
 from rollstore._engine.opening import check_on_their_own, open_backend
 from rollstore._extensions.hooks import Manager
 from rollstore._extensions.registry import find_backend
-from rollstore._service import messages
+from rollstore._service import messages, snapshot_transfer
 from rollstore._service.by_name import Plugins
-from rollstore._service.connection import Connection, tell
+from rollstore._service.connection import Connection
 from rollstore._service.remote import RemoteEngine
-from rollstore._service.session import SNAPSHOT_PART_BYTES
 from rollstore._service.transport import Unreachable
 from rollstore._service.wire import Wire
 from rollstore._sockets import address
@@ -45,10 +42,7 @@ class _ServedEngine(RemoteEngine):
         if not isinstance(command, SaveSnapshot):
             return super().execute(command)
         with opened_snapshot(command.path, "wb") as file:  # the client's file, with the client's rights
-            number, offset = self.connection.ask(messages.StartSnapshot()), 0
-            while len(part := self.connection.ask(messages.FetchSnapshot(number, offset))):
-                file.write(part.data)
-                offset += len(part)
+            snapshot_transfer.fetch(self.connection, self.connection.ask(messages.StartSnapshot()), file)
         return None  # type: ignore[return-value]
 
 
@@ -65,7 +59,8 @@ def connect(
         _greet(transport, convert("connect_timeout", config.options.get("connect_timeout", 5), float))
         handle = secrets.randbits(63)
         if snapshot is not None:
-            _send_snapshot(transport, handle, snapshot)
+            with opened_snapshot(snapshot, "rb") as file:
+                snapshot_transfer.send(transport, handle, file)
         asked = StorageConfig(**{name: getattr(config, name) for name in _FOR_THE_SERVER})
         bypass = convert("bypass", config.options.get("bypass", True), bool)
         storage = _storage_of(transport, config) if bypass else None
@@ -102,15 +97,6 @@ def _greet(transport: SocketTransport, seconds: float) -> None:
                     "wait longer with options={'connect_timeout': seconds}"
                 ) from None
         time.sleep(0.05)
-
-
-def _send_snapshot(transport: SocketTransport, handle: int, path: str) -> None:
-    with opened_snapshot(path, "rb") as file:
-        offset = 0
-        while part := file.read(SNAPSHOT_PART_BYTES):
-            if not tell(transport, messages.SendSnapshot(offset, np.frombuffer(part, np.uint8)), handle):
-                raise BackendError(f"{transport.label} restarted during the restore: restore again")
-            offset += len(part)
 
 
 def _storage_of(transport: SocketTransport, config: StorageConfig) -> StorageConfig | None:

@@ -1,14 +1,16 @@
 """Rollouts through a Ray actor, beside ray.util.queue and TransferQueue. One client writes, then reads."""
 
 import collections
+import statistics
 import time
 
 import rollstore
-from tests.benchmarks.measuring import ROLLSTORE, attempt, compare
+from tests.benchmarks.measuring import ROLLSTORE, Row, attempt, compare
 from tests.benchmarks.workloads import check_long, long
 from tests.support.ray_cluster import ray_cluster
 
 RECORDS, BATCH = 1024, 64
+ACTOR_BUDGET = 100  # µs for a record
 
 
 def _measured(write_all, read, size, to_records=list):
@@ -47,6 +49,28 @@ def _rollstore(buffer, size):
     return _measured(
         _each(buffer.write) if size == BATCH else through_writer, read, size, rollstore.Batch.records
     )
+
+
+def _with_actor_cost(run, name, costs):
+    """Adds to `costs` the CPU time of all the actor's threads, in µs for a record."""
+    import ray
+
+    def cpu_seconds():
+        return ray.get(ray.get_actor(f"rollstore:{name}").__ray_call__.remote(lambda _: time.process_time()))
+
+    def measured():
+        before, rate = cpu_seconds(), run()
+        costs.append((cpu_seconds() - before) / RECORDS * 1e6)
+        return rate
+
+    return measured
+
+
+def _actor_row(costs):
+    """Two cores cannot show scaling, but the one actor bounds it."""
+    rate = f"{round(1e6 / statistics.median(costs), -2):,.0f}"
+    work = f"L in 64s through Ray: the actor's CPU for a record, which allows {rate} a second on paper"
+    return Row(work, "its budget", "µs", costs, [ACTOR_BUDGET] * len(costs), 1, is_cost=True)
 
 
 def _ray_queue(queue, size):
@@ -111,8 +135,9 @@ def run(folder, rounds):
 
         buffer, queue = rollstore.open(wrap_in_ray=True, name="bench"), Queue()
         peers, failures = attempt({"TransferQueue": _transfer_queue})
+        actor_costs = []
         contenders = {
-            ROLLSTORE: _rollstore(buffer, BATCH),
+            ROLLSTORE: _with_actor_cost(_rollstore(buffer, BATCH), "bench", actor_costs),
             "ray.util.queue": _ray_queue(queue, BATCH),
             **peers,
         }
@@ -121,6 +146,7 @@ def run(folder, rounds):
         yield from compare(
             "L through Ray, writes and leases of 64", "records/s", contenders, targets, rounds, failures
         )
+        yield _actor_row(actor_costs[1:])
         contenders = {ROLLSTORE: _rollstore(buffer, 8), "ray.util.queue": _ray_queue(queue, 8)}
         work = "L through Ray, writes of 8 with writer()"
         yield from compare(work, "records/s", contenders, {"ray.util.queue": 2}, rounds)

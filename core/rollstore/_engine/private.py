@@ -28,6 +28,7 @@ class PrivateReplica(Replica):
             MemoryPayloads(self.state, served) if device is None else DevicePayloads(self.state, device)
         )
         self._served, self._half_changed = served, False
+        self.encodes_entries = served
 
     def sync(self) -> None:
         if self._half_changed:

@@ -37,6 +37,7 @@ class Replica(Observer, ABC):
     """Several sessions may share one. Callers hold `lock`."""
 
     does_io: bool
+    encodes_entries = True
     payloads: Payloads
 
     def __init__(self, backend: Backend, caller: Caller, timers: Timers) -> None:

@@ -66,7 +66,7 @@ class Writing:
 
     def write(self, batch: ColumnSet, sizes: np.ndarray, key: Any, timeout: float) -> Steps[np.ndarray]:
         session, deadline = self._session, None
-        encoded = self._replica.does_io
+        encoded = self._replica.encodes_entries
         entry = write_entry(batch, sizes, self._replica.state.settings, key, timeout > 0, encoded)
         while True:
             with session:

@@ -18,6 +18,7 @@ PARTS = [
     "importing",
     "scaling",
     "updates",
+    "sequences",
     "pixels",
     "splitting",
     "release",

@@ -33,7 +33,7 @@ def counts_afresh(shares, n, real=mix._Shares.counts):
 
 
 async def requeue_at_once(lease, delay=0, *, update=None, version=None, real=AsyncLease.requeue):
-    await real(lease, update=update)
+    await real(lease, update=update, version=version)
 
 
 def ack_without_update(lease, *, update=None, version=None, real=Lease.ack):
@@ -190,6 +190,7 @@ FAULTS = {
     "varied: waiting groups": ("rollouts", 0, reading, "for_judging", judge_only_ready_groups),
     "distinct": ("rollouts", 0, read.Read, "distinct", False),
     "curricula": ("rollouts", 0, curricula, "_finite", np.nan_to_num),
+    "requeue(version=)": ("rollouts", 0, Lease, "requeue", requeue_without_version),
     "dropped: after a rewind": ("changes", 0, marks, "SKIP_REASONS", ()),
 }
 IN_MEMORY = {"plain sample", "staged write", "update in memory"}

@@ -5,18 +5,24 @@ import functools
 from collections.abc import Callable, Container
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
 from rollstore._base.names import unknown
 from rollstore._base.waiting import Deadline, Steps
+from rollstore._engine.claims import (
+    CANDIDATES_PER_PICK,
+    check_fields,
+    claim_of,
+    cut_to_budget,
+    plain_claim_of,
+)
 from rollstore._engine.describing import describe_all
 from rollstore._engine.interface import Found
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
 from rollstore._format import entries
-from rollstore._format.entries_2 import ExtendedClaim, Skip
+from rollstore._format.entries_2 import Skip
 from rollstore._format.rules.deliveries import stale_rows
 from rollstore._format.state import budgets
 from rollstore._format.state.records import Records, shown_versions
@@ -32,12 +38,10 @@ from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
 from rollstore._selection.sampling import for_sample, usable
 from rollstore._selection.units import Unit, WholeGroups
-from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed, require_indexed
+from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
 
-# Readers that race send spare candidates, so that the slower one does not lose its whole claim.
-_CANDIDATES_PER_PICK = 3
 _ONE = np.int32(1)  # with the column's own dtype, `add.at` takes its fast path
 
 
@@ -87,7 +91,7 @@ class Reading:
             name = read.subscription
             wanted = self._for_sample(read) if name is None else self._for_lease(read, name)
             state = self._replica.state
-            _check_fields(read, state.settings.indexed)
+            check_fields(read, state.settings.indexed)
             if name is None or read.varied is None or not self._drop_uniform(read, name, read.varied):
                 break
         selection = read.unit.select(state.records, wanted, usable(state.records, read.min_version))
@@ -107,7 +111,7 @@ class Reading:
         judged = narrowed(judged, records, read.where) if read.where else judged
         if not len(anchors := uniform_groups(GroupSelection(records, judged), field)):
             return False
-        claim = _claim_of(read, 0, 0)
+        claim = claim_of(read, 0, 0)
         claim.candidates = records.table.ids[anchors] if read.where else None
         self._session.commit(claim)
         return True
@@ -134,7 +138,7 @@ class Reading:
             if not read.where:
                 if not len(stale):
                     return for_lease(records, subscription)
-                self._session.commit(_plain_claim_of(read, 0, 0))
+                self._session.commit(plain_claim_of(read, 0, 0))
             elif state.format > 1 and len(stale := stale[matcher(records, read.where)(stale)]):
                 self._session.commit(Skip(name, records.table.ids[stale]))
             else:  # format 1 can skip only all stale records or none, and a read must not upgrade it
@@ -164,19 +168,19 @@ class Reading:
         if read == plain and picker.oldest_first:
             session.run_timers()
             # The claim catches up anyway, so save a round trip.
-            if self._has_enough(read) and (found := self._claim(read, _claim_of(read, read.n, read.n), None)):
+            if self._has_enough(read) and (found := self._claim(read, claim_of(read, read.n, read.n), None)):
                 return found
         session.catch_up()
         while True:
             selection, status = self.survey(read)
             if not (least := least_units(read, status, last_try)):
                 return status
-            claim, picks = _claim_of(read, least, read.n), None
+            claim, picks = claim_of(read, least, read.n), None
             if read.where or not picker.oldest_first:
-                most = min(read.n * (1 if picker.sees_all else _CANDIDATES_PER_PICK), status.available)
+                most = min(read.n * (1 if picker.sees_all else CANDIDATES_PER_PICK), status.available)
                 picks = picker.pick(self.source(read, selection, status.available), most)
                 if read.budget:
-                    picks, status.fills_budget = _for_budget(selection, picks, dict(read.budget))
+                    picks, status.fills_budget = cut_to_budget(selection, picks, dict(read.budget))
                 if len(picks.anchors) < least and not status.fills_budget:
                     status.available = len(picks.anchors)
                     return status
@@ -330,7 +334,7 @@ class Reading:
         if read.where or read.varied is not None:
             self.prepare_notes(read.where)
         records = self._replica.state.records
-        _check_fields(read, self._replica.state.settings.indexed)
+        check_fields(read, self._replica.state.settings.indexed)
         wanted = for_sample(records, None, None)
         wanted = narrowed(wanted, records, read.where) if read.where else wanted
         return read.unit.select(records, wanted, records.visible)
@@ -379,38 +383,6 @@ class Reading:
         if state.settings.fields:
             batch.ragged = ragged_paths(batch, state.settings.fields)
         return batch
-
-
-def _check_fields(read: Read, indexed: tuple[str, ...]) -> None:
-    for field in read.picker.indexed_fields():
-        require_indexed("a strategy", field, indexed)
-    for field, _ in read.budget:
-        require_indexed("a budget", field, indexed, or_metadata=False)
-    if read.varied is not None:
-        require_indexed("Groups(varied=)", read.varied, indexed, or_metadata=False)
-
-
-def _for_budget(selection: Selection, picks: Picks, budget: budgets.Budget) -> tuple[Picks, bool]:
-    """Enough picks for the budget and some to spare, and whether they use it up."""
-    lengths = budgets.unit_lengths(selection, picks.anchors, budget)
-    count, used_up = budgets.fitting(lengths, budget)
-    return picks.first(count * _CANDIDATES_PER_PICK), used_up
-
-
-def _claim_of(read: Read, least: int, most: int) -> entries.Claim:
-    claim = _plain_claim_of(read, least, most)
-    if not read.budget and read.varied is None:
-        return claim
-    extended = ExtendedClaim(*msgspec.structs.astuple(claim))
-    extended.budget, extended.varied = dict(read.budget), read.varied
-    return extended
-
-
-def _plain_claim_of(read: Read, least: int, most: int) -> entries.Claim:
-    assert read.subscription is not None and read.unit.leased_as is not None
-    return entries.Claim(
-        read.subscription, read.unit.leased_as, least, most, None if read.where else read.min_version
-    )
 
 
 def _attach_odds(batch: ColumnSet, picks: Picks, unit_sizes: np.ndarray | None) -> None:

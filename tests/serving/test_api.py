@@ -12,6 +12,8 @@ import pytest
 
 import rollstore
 from rollstore import BackendError, ConfigError
+from rollstore._config.config import make_config
+from rollstore._sockets.host import Host
 from tests.support.helpers import eventually, in_thread, numbered, numbers
 
 KEY = "a key: with/odd@characters"
@@ -31,6 +33,11 @@ class Counting:
 
     def pick(self, candidates, n, rng):
         return [0]
+
+
+class Observer:
+    def rollstore_after_read(self, batch):
+        pass
 
 
 class Plugin:
@@ -171,6 +178,15 @@ def test_a_missing_server_and_a_bad_storage_are_reported_at_once(place, tmp_path
         rollstore.open(place, options={"connect_timeout": 0})
     with pytest.raises(ConfigError, match="unknown sqlite option 'sync'"):
         rollstore.serve(tmp_path / "buffer.db", options={"sync": 1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [({"seed": 1}, "does not take seed=1"), ({"hooks": [Observer()]}, "after_read would never run")],
+)
+def test_a_server_refuses_what_it_would_ignore(settings, problem):
+    with pytest.raises(ConfigError, match=problem):
+        Host(make_config("queue://", settings), 1 << 30, may_return=False)
 
 
 def test_the_command_prints_its_url_and_stops_cleanly_at_sigterm(tmp_path, place):

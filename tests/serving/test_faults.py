@@ -14,8 +14,8 @@ from rollstore._selection.pickers import OldestFirst
 from rollstore._selection.read import Read
 from rollstore._service.messages import ReadCall
 from rollstore_backends.sqlite import SQLiteBackend
-from tests.serving.tools import RawClient, check_heavy, encoded, heavy, write_call
-from tests.support.helpers import eventually, in_thread, numbered, numbers
+from tests.serving.tools import RawClient, check_heavy, encoded, heavy, shared_bytes, write_call
+from tests.support.helpers import eventually, in_thread, numbers
 
 
 class Watched(SQLiteBackend):
@@ -64,13 +64,15 @@ def test_clients_ride_out_a_restart_with_their_leases(ending, serve, open_at, pl
 
 
 def test_clients_of_a_buffer_in_memory_are_told_that_its_records_are_lost(serve, open_at, place):
-    first = serve(listen=place)
+    first, before = serve(listen=place), shared_bytes(os.getpid())
     early, late = open_at(place), open_at(place)
-    early.write(numbered(0, 1))
+    early.write([heavy(0), heavy(1)])
+    assert shared_bytes(os.getpid()) > before + 300_000
     waiting = in_thread(early.take, 3)
     os.kill(first.pid, signal.SIGKILL)
     with pytest.raises(BackendError, match="are lost"):
         waiting.result(60)
+    eventually(lambda: shared_bytes(os.getpid()) <= before, 10)
     serve(listen=place)
     newcomer = open_at(place)
     newcomer.write({"n": 9})

@@ -5,6 +5,8 @@ import dataclasses
 import importlib
 import pickle
 import pkgutil
+import subprocess
+import sys
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -84,6 +86,11 @@ def test_every_command_picker_and_unit_can_travel_but_one_that_names_a_file():
     found = Schema(messages.ON_THE_WIRE, Command)
     assert set(found.problems) == {SaveSnapshot}, found.problems
     assert {*family(Command), *family(Picker), *family(Unit), Read} - set(found.by_kind) == {SaveSnapshot}
+    # A server must know them all without having imported more than the package.
+    program = "from rollstore._service.wire import schema; print(*schema().by_name)"
+    assert set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) == set(
+        found.by_name
+    )
 
 
 def test_every_field_of_every_type_arrives():

@@ -36,13 +36,14 @@ def check_heavy(batch):
 
 
 def shared_bytes(pid):
-    """The memory that a server's shared files take."""
-    total = 0
+    """The memory that the shared files of a process take."""
+    sizes = {}
     for name in os.listdir(folder := f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             if os.readlink(f"{folder}/{name}").startswith("/memfd:rollstore"):
-                total = max(total, os.stat(f"{folder}/{name}").st_blocks * 512)
-    return total
+                found = os.stat(f"{folder}/{name}")
+                sizes[found.st_ino] = found.st_blocks * 512
+    return sum(sizes.values())
 
 
 def connected(url):

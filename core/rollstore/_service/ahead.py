@@ -17,6 +17,7 @@ from rollstore._engine.interface import Found
 from rollstore._format.rules.deliveries import stale_rows
 from rollstore._format.state.state import State
 from rollstore._selection.read import Read
+from rollstore._service.line import are_same
 from rollstore._service.messages import Located
 
 _LOOP_SECONDS = 0.025  # the most between an `ack` and the next lease of a loop
@@ -24,12 +25,6 @@ _LOOPS_SEEN = 2  # before the next is expected
 _OUTCOME_SECONDS = 0.1  # by then, a lease that has not come back was used
 _NOTICEABLE_SECONDS = 0.01
 _PAUSE_SECONDS = 2.0  # without leases ahead, after another client had to wait noticeably
-
-
-def _same(first: Read, second: Read | None) -> bool:
-    with contextlib.suppress(ValueError):  # a unit may hold arrays
-        return first == second
-    return False
 
 
 class ReadingLoop:
@@ -48,7 +43,7 @@ class ReadingLoop:
     def begin(self, read: Read) -> tuple[bool, Found | Located | None]:
         """Whether the read goes on with a loop, and its lease if that is here already."""
         with self._lock:
-            if not (time.monotonic() < self._expected_until and _same(read, self._read)):
+            if not (time.monotonic() < self._expected_until and are_same(read, self._read)):
                 self.interrupt()
                 self._loops = 0
                 return False, None

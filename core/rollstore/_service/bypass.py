@@ -44,19 +44,18 @@ class Bypass:
         self._shares_memory = shares_memory
         self._connection, self._open_storage = connection, open_storage
         self._tried: MemoryName | None = None
-        self._memory: SharedMemory | None = None
         self._spare: list[Slot] = []
         self._storage: tuple[Backend, Caller] | None = None
         self._storage_lock = threading.Lock()  # a backend takes one call at a time
 
     def _shared_memory(self) -> SharedMemory | None:
         if self._shares_memory and (name := self._connection.welcome.memory) != self._tried:
-            self._tried, self._memory = name, None
+            self._tried, self._connection.memory = name, None
             try:
-                self._memory = name and SharedMemory.of_server(name)
+                self._connection.memory = name and SharedMemory.of_server(name)
             except OSError as error:
                 logger.info("Payloads pass through the server, whose memory is out of reach: %s", error)
-        return self._memory
+        return self._connection.memory
 
     @property
     def reaches(self) -> messages.Reach:
@@ -89,7 +88,7 @@ class Bypass:
             memory.write(slot, packed.pieces, packed.size)
         except OSError as error:
             logger.warning("Payloads will pass through the server, as shared memory failed: %s", error)
-            self._memory = None
+            self._connection.memory = None
             return None
         without_columns = call._replace(batch=call.batch.with_columns({}))
         stored = yield from self._connection.call(messages.SlotWrite(slot.token, without_columns))
@@ -141,7 +140,7 @@ class Bypass:
         """None if the records have left or moved meanwhile."""
         (lease, batch), places = located
         if isinstance(places, InSlots):
-            memory = self._memory
+            memory = self._connection.memory
             if memory is None or memory.name.label != places.memory:
                 return None
             try:
@@ -176,7 +175,8 @@ class Bypass:
 
     def close(self) -> None:
         with self._storage_lock:
-            storage, self._storage, self._open_storage, self._memory = self._storage, None, None, None
+            storage, self._storage, self._open_storage = self._storage, None, None
+            self._connection.memory = None
         if storage is not None:
             with contextlib.suppress(RollstoreError):
                 storage[1].call_once(storage[0].close)

@@ -32,6 +32,7 @@ from rollstore._service.messages import (
     Welcome,
     WriteCall,
 )
+from rollstore._service.shared_memory import SharedMemory
 from rollstore._service.transport import Exchange, ServerGoneError, Transport, Unreachable
 
 RESTART_SECONDS = 120.0
@@ -80,6 +81,7 @@ class Connection:
         self.transport, self._first_join = transport, join
         self.handle = secrets.randbits(63) if handle is None else handle
         self._received: list[int] = []
+        self.memory: SharedMemory | None = None  # the server's, once opened; it must not outlive the server
         self._serials = itertools.count()
         self._epoch, self._joined_in = 0, -1
         self._lock, self._joining = threading.Lock(), threading.Lock()
@@ -170,13 +172,17 @@ class Connection:
     def _reply_of(self, request: Request, exchange: Exchange) -> Reply:
         try:
             reply = exchange.reply()
-        except BackendError:
+        except BackendError as error:
             self._doubt(request.epoch)
+            if isinstance(error, ServerGoneError):
+                self.memory = None
             raise
         self._received.append(request.serial)
         # After a failure of the storage too, the log may hold what the client never got.
         if reply.unknown_client or isinstance(reply.error, BackendError):
             self._doubt(request.epoch)
+        if isinstance(reply.error, ServerGoneError):
+            self.memory = None
         if reply.was_expired:
             warn_of_expiry(self.name)
         if reply.settings is not None:
@@ -217,6 +223,8 @@ class Connection:
                     self._doubt(epoch)
                     raise
                 self.welcome = welcome or self.welcome
+                if (memory := self.memory) is not None and memory.name != self.welcome.memory:
+                    self.memory = None
                 self._joined_in = epoch
             return self._joined_in
 

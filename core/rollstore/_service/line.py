@@ -40,8 +40,8 @@ class _NotedChanges(Changes):
         self._on_change()
 
 
-def _same(first: Read, second: Read) -> bool:
-    with contextlib.suppress(ValueError):  # a strategy may hold arrays
+def are_same(first: Read, second: Read | None) -> bool:
+    with contextlib.suppress(ValueError):  # a strategy or a unit may hold arrays
         return first == second
     return False
 
@@ -80,7 +80,7 @@ class Line:
         self, session: Session, check: Callable[[], Any], seconds: float, waited: float, read: Read | None
     ) -> Any:
         """The first result of `check` that is not None, or else None after some seconds."""
-        kind = None if read is None else next((each for each in self._kinds if _same(each, read)), read)
+        kind = None if read is None else next((each for each in self._kinds if are_same(each, read)), read)
         if read is not None and kind is read:
             self._kinds.append(read)
         waiter = _Waiter(time.monotonic() - waited, session, check, read, kind, self._loop.create_future())

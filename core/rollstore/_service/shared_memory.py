@@ -22,7 +22,7 @@ MOST_SLOT_BYTES = 1 << 30
 """Also the size of one mapping. Slots are aligned to their size, so none lies in two."""
 
 _HEAD = struct.Struct("<QQ")  # the token, and the slot's size
-_FILE_BYTES = 1 << 60  # only what is written takes memory, and no offset ever has to be given out twice
+_FILE_BYTES = 1 << 43  # only what is written takes memory. More would use up the mappings of a process
 _KEPT_SECONDS = 10.0  # the pages of a free slot, since new ones cost more than the copy into them
 _PIECES_PER_WRITE = 1024
 _POPULATE_WRITE = 23  # Python has no name for it
@@ -115,6 +115,8 @@ class Slots:
             offset = free.pop()[1]
         else:
             offset = self._end + -self._end % size
+            if offset + size > _FILE_BYTES:
+                raise OSError("the shared memory is used up")
             self.memory.mapping(offset)
             self._end = offset + size
         return Slot(self.memory.name.label, offset, size, secrets.randbits(62) + 1)

@@ -36,17 +36,25 @@ MOST_MESSAGE_BYTES = 1 << 30
 _HELLO_SECONDS = 10.0
 _MOST_STRANGERS = 128  # connections that have not said hello; beyond that, the oldest is dropped
 _STOP_SECONDS = 10.0
+_OF_A_SERVER = {"storage_type", "path", "name", "create", "options", "cache_bytes", "hooks", *STORED}
+_HOOKS_OF_A_HANDLE = ("before_write", "after_write", "after_read", "after_evict")
 
 
 class Host:
     def __init__(self, config: StorageConfig, most_bytes: int, may_return: bool) -> None:
         """Opens the storage once, so that a mistake shows at the start."""
-        if config.wrap_in_ray or connecting.is_served(config):
-            raise ConfigError("a server takes the storage itself, not Ray or another server")
+        if connecting.is_served(config):
+            raise ConfigError("a server takes the storage itself, not another server")
+        for name, value in vars(config).items():
+            if name not in _OF_A_SERVER and value != getattr(StorageConfig(), name):
+                raise ConfigError(f"a server does not take {name}={value!r}, which is a handle's own setting")
         if most_bytes < 2 << 20:
             raise ConfigError(f"the limit for a message must be at least 2 MiB, got {most_bytes:,} bytes")
         check_on_their_own(stored_settings(config))
         hooks = Hooks(config.hooks, config.name).manager if config.hooks else None
+        for name in _HOOKS_OF_A_HANDLE:
+            if hooks and getattr(hooks.hook, f"rollstore_{name}").get_hookimpls():
+                raise ConfigError(f"rollstore_{name} would never run in a server: give it to the clients")
         self._first, self._factory = config, find_backend(config.storage_type or "", hooks)
         backend, caller = open_backend(config, self._factory)
         caller.call_once(backend.close)

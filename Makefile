@@ -15,7 +15,7 @@ BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: demo demo-llm test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench soak servers
+.PHONY: demo demo-llm test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench bench-gpu soak servers
 
 demo: $(VENV)/.demo
 	$(BIN)/rollstore demo
@@ -57,6 +57,9 @@ docs: $(VENV)/.docs
 
 bench: $(BENCH_VENV)/.bench servers
 	OMP_NUM_THREADS=1 $(BENCH_VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+bench-gpu: $(BENCH_VENV)/.bench
+	$(BENCH_VENV)/bin/python -m tests.benchmarks.gpu $(ARGS)
 
 soak: $(VENV)/.test servers
 	$(BIN)/python -m tests.faults.soak $(ARGS)

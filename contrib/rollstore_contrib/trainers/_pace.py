@@ -11,21 +11,24 @@ _FIRST_SPAN, _LONGEST_SPAN = 128, 8192  # batches between trials
 class Pace:
     def __init__(self) -> None:
         self.ahead = False
-        self.left = _SETTLING + _TRIAL
-        """Batches until `decide` is due."""
-        self.on_trial = True
+        self.left = _SETTLING + _TRIAL  # batches until the next decision
+        self._on_trial = True
         self._reads: list[float] = []
         self._periods: list[float] = []
         self._plain_period, self._span = 0.0, _FIRST_SPAN
 
-    def note(self, read: float, period: float) -> None:
-        """During a trial: how long the consumer waited for a batch, and how long its whole turn took."""
-        self._reads.append(read)
-        self._periods.append(period)
+    def count(self, read: float, period: float) -> None:
+        """How long the consumer waited for a batch, and how long its whole turn took."""
+        if self._on_trial:
+            self._reads.append(read)
+            self._periods.append(period)
+        self.left -= 1
+        if not self.left:
+            self.decide()
 
     def decide(self) -> None:
-        if not self.on_trial:
-            self.ahead, self.on_trial, self.left = False, True, _SETTLING + _TRIAL
+        if not self._on_trial:
+            self.ahead, self._on_trial, self.left = False, True, _SETTLING + _TRIAL
             return
         read, period = median(self._reads[-_TRIAL:]), median(self._periods[-_TRIAL:])
         self._reads, self._periods = [], []
@@ -33,4 +36,4 @@ class Pace:
             self.ahead, self._plain_period, self.left = True, period, _SETTLING + _TRIAL
             return
         self.ahead = self.ahead and period < 0.97 * self._plain_period
-        self.on_trial, self.left, self._span = False, self._span, min(2 * self._span, _LONGEST_SPAN)
+        self._on_trial, self.left, self._span = False, self._span, min(2 * self._span, _LONGEST_SPAN)

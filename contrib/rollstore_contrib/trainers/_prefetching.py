@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import inspect
 import math
+import numbers
 import os
 import queue
 import threading
@@ -143,7 +144,7 @@ class _Feed:
             self._route.wait_for_step()
             with self._in_hand:
                 self._in_hand = None
-        pace, asked = self._pace, perf_counter()
+        asked = perf_counter()
         try:
             batch, self._in_hand, receipt = self._item()
         except EndOfStream:
@@ -154,11 +155,8 @@ class _Feed:
         if receipt is not None:
             self._route.receive(batch, receipt)
         now = perf_counter()
-        if pace.on_trial:
-            pace.note(now - asked, now - self._last_time)
-        self._last_time, pace.left = now, pace.left - 1
-        if not pace.left:
-            pace.decide()
+        self._pace.count(now - asked, now - self._last_time)
+        self._last_time = now
         return batch
 
     def _item(self) -> _Item:
@@ -227,7 +225,14 @@ class Prefetcher(Iterator[Batch]):
         if (seed := read.get("seed")) is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise ConfigError(f"seed must be a whole number of at least 0, got {seed!r}")
         timeout = read.pop("timeout", None)
-        self._feed = _Feed(_Source(reader, n, route, leases, read), route, timeout, leases)
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+            raise ConfigError(f"timeout must be None or a number of seconds, got {timeout!r}")
+        self._feed = _Feed(
+            _Source(reader, n, route, leases, read),
+            route,
+            None if timeout is None else float(timeout),
+            leases,
+        )
         weakref.finalize(self, self._feed.abandon).atexit = False
         _open_feeds.add(self._feed)
 

@@ -9,6 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from rollstore._format.compression import compressed, decompressed, fill_from
+from rollstore._records import targets
 from rollstore._records.frames import Frames
 
 _HUGE_PAGE = 2 << 20
@@ -66,7 +67,7 @@ class FrameArray:
         self.nbytes -= self.rows.shape[1]
 
     def fill(self, numbers: np.ndarray, out: np.ndarray) -> None:
-        self.rows.take(numbers, 0, out, "clip")  # the default mode would copy twice
+        targets.take_into(self.rows, numbers, out)
 
 
 class FrameList:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from rollstore._records import targets
 from rollstore._records.dtypes import dtype_name, named_dtype
 from rollstore._records.projection import top_level
 from rollstore._records.values import Path
@@ -66,7 +67,7 @@ class Form(NamedTuple):
         if stacks is None or self.axis:
             axis, shape = self.axis, self.shape
             shape = (shape[axis], *shape[:axis], *shape[axis + 1 :]) if axis else shape
-            stacks = np.empty((len(numbers), *shape), named_dtype(self.dtype))
+            stacks = targets.empty((len(numbers), *shape), named_dtype(self.dtype))
         frames.fill(numbers.ravel(), stacks.view(np.uint8).reshape(numbers.size, -1))
         values = stacks
         if self.axis:

@@ -129,8 +129,9 @@ def test_frames_that_are_left_out_are_not_read(open_sqlite):
     buffer = open_sqlite(frames={"obs": 0})
     buffer.write(steps(100))
     watch = Watch(buffer)
-    assert buffer.take(100, fields=["reward"])["reward"].tolist() == [1] * 100
-    assert watch.bytes < 20_000
+    buffer.update(range(50), {"reward": [2.0] * 50})
+    assert buffer.take(100, fields=["reward"])["reward"].tolist() == [2] * 50 + [1] * 50
+    assert watch.bytes < 30_000
 
 
 def test_repacking_and_snapshots_keep_frames_shared(open_sqlite, tmp_path, opened, monkeypatch):

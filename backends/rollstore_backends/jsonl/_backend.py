@@ -34,6 +34,7 @@ class JsonlBackend(Backend):
     durable = True
     sharing: Literal["process", "host"] = "host"
     frees_records = False  # their lines stay in the file
+    keeps_bytes = False
 
     def __init__(
         self,

@@ -92,7 +92,7 @@ def _move(
     entry, framing = Repack(state.records.table.ids[rows], [], field), state.settings.framing
     if field is None:
         batch = _without_replaced(state, rows, batch)
-        entry.chunks, contents = cut(batch, measure(batch), framing)
+        entry.chunks, contents = cut(batch, measure(batch), framing if replica.backend.keeps_bytes else None)
     else:
         layered = FieldChunks(field, needed_sizes(state, rows, field))
         contents = cut_field(batch, layered, framing)

@@ -16,6 +16,7 @@ from rollstore._format.state.state import Refusal
 from rollstore._records.column_set import ColumnSet, Matching
 from rollstore._records.columns import bad_field
 from rollstore._records.fields import cast_fields
+from rollstore._records.projection import top_level
 from rollstore._records.sizes import measure
 from rollstore._records.values import Limits, too_large
 
@@ -82,13 +83,18 @@ def _planned(
 def _old_sizes(
     replica: Replica, limits: Limits, rows: np.ndarray, values: ColumnSet, among: np.ndarray
 ) -> list[np.ndarray]:
-    """Of each field that is replaced. It loads no layer, and the records' own chunks only if it has to."""
+    """Of each field that is replaced. It loads no layer and no other frames, and own chunks only if it has to."""
     names, layers = values.top_level_names(), replica.state.chunks.layers
     layered = {name: layer.part[rows] != NO_PART for name, layer in layers.items()}
     apart = {name for name, mask in layered.items() if mask.all() or name not in names}
     old = ColumnSet({}, len(rows))
     if not apart.issuperset(names):
-        old = replica.gather(rows, Matching(lambda name: name not in apart), cache=False)
+        framing, touched = replica.state.settings.framing, top_level(tuple(names)) or frozenset()
+
+        def is_needed(name: str) -> bool:
+            return name not in apart and (name in touched or not (framing and framing.shares_any([name])))
+
+        old = replica.gather(rows, Matching(is_needed), cache=False)
     for name in names:
         outer = name.partition(".")[0]
         if outer != name and (len(old.path_of(name) or ()) > 1 or outer in layers):

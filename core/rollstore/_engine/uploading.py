@@ -21,6 +21,7 @@ Append = Callable[[Header, list[Chunk], int], Outcome]
 def upload(replica: Replica, snapshot: Snapshot, next_header: NextHeader, append: Append) -> bool:
     """The buffer comes into being with the last entry, so a restore that fails can be run again."""
     state, framing = snapshot.state, snapshot.state.settings.framing
+    own_framing = framing if replica.backend.keeps_bytes else None
     runs = [np.empty((5, 0), np.int64)]
     for rows, batch in snapshot.parts():
         ids, sizes = state.records.table.ids[rows], state.records.size[rows]
@@ -28,7 +29,7 @@ def upload(replica: Replica, snapshot: Snapshot, next_header: NextHeader, append
         batch, sizes, layered = cut_heavy(batch, sizes, heavy, framing)
         gaps = np.flatnonzero(np.diff(ids) != 1) + 1  # the ids in a run must have none
         spans = itertools.starmap(slice, itertools.pairwise([0, *gaps.tolist(), len(ids)]))
-        cuts = [cut(batch.take(span), sizes[span], framing) for span in spans]
+        cuts = [cut(batch.take(span), sizes[span], own_framing) for span in spans]
         lengths = [length for some, _ in cuts for length in some]
         own = [chunk for _, some in cuts for chunk in some]
         header, starts = (

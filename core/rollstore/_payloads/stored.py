@@ -62,7 +62,7 @@ class StoredPayloads(Payloads):
                 batch, sizes, parts = chunking.cut_heavy(batch, sizes, heavy, framing)
                 entry, layered = extended(entry), list(map(Chunk, parts))
                 entry.heavy = heavy
-        entry.chunks, own = chunking.cut(batch, sizes, framing)
+        entry.chunks, own = chunking.cut(batch, sizes, framing if self._backend.keeps_bytes else None)
         return entry, [*map(Chunk, own), *layered]
 
     def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:

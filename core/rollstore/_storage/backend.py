@@ -32,6 +32,10 @@ class Backend(ABC):
     it.
     """
 
+    keeps_bytes: bool = True
+    """Whether it keeps `Chunk.to_bytes` for records. If it keeps only `Chunk.records()`, sharing frames and
+    compressing them would save nothing, so their chunks are cut as usual."""
+
     shows: Literal["records", "scalars", "nothing"] = "records"
     """How much of `Chunk.records()` the storage shows to other software. What it does not show may be kept
     in chunks of its own if it is heavy, so that a read of other fields need not load it."""

@@ -83,7 +83,7 @@ def _planned(
 def _old_sizes(
     replica: Replica, limits: Limits, rows: np.ndarray, values: ColumnSet, among: np.ndarray
 ) -> list[np.ndarray]:
-    """Of each field that is replaced. It loads no layer and no other frames, and own chunks only if it has to."""
+    """Of each field that is replaced. It loads no layer, and from own chunks only what it has to."""
     names, layers = values.top_level_names(), replica.state.chunks.layers
     layered = {name: layer.part[rows] != NO_PART for name, layer in layers.items()}
     apart = {name for name, mask in layered.items() if mask.all() or name not in names}

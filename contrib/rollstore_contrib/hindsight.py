@@ -87,6 +87,10 @@ class Hindsight(Unit):
         return batch.with_columns(**changed, relabelled=chosen)
 
 
+def rollstore_units() -> dict[str, type[Unit]]:
+    return {"hindsight": Hindsight}
+
+
 def _function(name: str, given: Any) -> GoalFunction:
     try:
         found = pkgutil.resolve_name(given) if isinstance(given, str) else given

@@ -61,9 +61,10 @@ class SharedMemory:
                 return
             self._mapped_bytes[slot.offset] = size
         offset += HEAD_BYTES
-        for piece in map(memoryview, pieces):
-            mapping[offset : offset + piece.nbytes] = piece
-            offset += piece.nbytes
+        for piece in pieces:
+            end = offset + memoryview(piece).nbytes
+            mapping[offset:end] = piece
+            offset = end
 
     def _write_to_file(self, slot: Slot, pieces: list[Any], size: int) -> None:
         offset = slot.offset + HEAD_BYTES

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Container, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from rollstore._format.entries import Checkpoint, chunk_keys
 from rollstore._format.headers import Header, encode_header
 from rollstore._format.snapshot import Snapshot
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
+from rollstore._payloads.fresh_chunks import FreshChunks
 from rollstore._payloads.interface import MissingChunk
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records.column_set import ColumnSet
@@ -39,8 +41,10 @@ class LoggedReplica(Replica):
     ) -> None:
         super().__init__(backend, caller, timers)
         self.compaction, self.repacking = Compaction(backend, caller), Repacking()
+        self._fresh = FreshChunks(backend, cache_bytes) if served else None
+        loads_from = cast(Backend, self._fresh or backend)
         self._new_payloads = functools.partial(
-            StoredPayloads, backend=backend, caller=caller, cache_bytes=cache_bytes, lends=served
+            StoredPayloads, backend=loads_from, caller=caller, cache_bytes=cache_bytes, lends=served
         )
         self.payloads = self._new_payloads(self.state)
         self.store_together: Callable[[list[Encoded]], None] | None = None  # a server's group commit
@@ -83,6 +87,8 @@ class LoggedReplica(Replica):
         while (page := self._send(encoded)) is None:
             self.sync()  # loads the checkpoint of a trimmed log, or finds that this is another buffer's
         self._gives_long_pages |= len(page) > 1
+        if self._fresh is not None:
+            self._fresh.keep({key: chunk for _, chunks in encoded for key, chunk in chunks.items()})
         self._follow(page, until=encoded[-1][0])
 
     def _send(self, encoded: list[Encoded]) -> Page | None:
@@ -227,6 +233,8 @@ class LoggedReplica(Replica):
                 self.compaction.note_checkpoint(state.checkpoint_covers)
             if freed := state.chunks.freed:
                 state.chunks.freed = []
+                if self._fresh is not None:
+                    self._fresh.forget(freed)
                 # An entry that adds about as much as it frees is taken to free a chunk of the usual size.
                 usual = state.records.bytes // max(state.chunks.runs.table.count, 1)
                 self.compaction.note_freed(position, freed, own, max(size - state.chunks.stored_bytes, usual))
@@ -255,6 +263,8 @@ class LoggedReplica(Replica):
             if state is not None and entry.covers in log:
                 self._check_same_buffer(state)
                 self.adopt(state)
+                if self._fresh is not None:  # the entries that freed some of them were never read
+                    self._fresh.forget()
                 self._last_header = log[entry.covers][1]
                 return
             tried = header

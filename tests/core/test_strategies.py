@@ -283,3 +283,11 @@ def test_many_subscriptions_keep_their_indexes_and_the_cache_is_bounded_by_bytes
     cache.clear()
     builds_in_a_round(8997)
     assert len(cache._by_key) == 37 and 0 < builds_in_a_round(8996) < 20
+
+
+def test_a_prepared_prioritized_sample_makes_the_handle_refuse_negative_priorities():
+    buffer = rollstore.open()
+    buffer.write({"n": 0})
+    buffer.sample(1, strategy="prioritized")
+    with pytest.raises(rollstore.RecordError, match="negative"):
+        buffer.write({"n": 1}, priority=-1)

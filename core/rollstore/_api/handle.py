@@ -176,6 +176,7 @@ class Handle:
     def sample(self, read: Read, timeout: float | None) -> Batch:
         if timeout is not None:
             seconds_to_wait(timeout)
+        self._samples_by_mass |= type(read.picker) is ByMass
         records = self.engine.sample_at_once(read) if read.finish is None else None
         return run(self.read(read, timeout)).batch if records is None else self.observed(records)
 

@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from rollstore.testing._model import actions, changing, mixing, rollouts
+from rollstore.testing._model import actions, changing, mixing, rollouts, sequences
 from rollstore.testing._model.choices import Focus
 from rollstore.testing._model.example import Example, Pair
 from rollstore.testing._scratch import Scratch
@@ -53,6 +53,10 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
         actions.requeue_set_aside: 5 if model.aside else 0.3,
         actions.reconfigure: 2 + 2 * changes,
         actions.scan: 1.5,
+        sequences.scan_windows: 0.3 + 6 * example.focus.episodes,
+        sequences.scan_episodes: 0.2 + 2 * example.focus.episodes,
+        sequences.summary: 1,
+        sequences.clear: 0.2,
         mixing.read_mixed: 0.5 + 3 * (1 - leases),
         actions.shuffle: 0.5,
         actions.compact: 2,

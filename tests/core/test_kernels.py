@@ -80,6 +80,15 @@ def test_a_gather_copies_items_of_any_type_and_shape(count):
         assert ours.dtype == array.dtype and np.array_equal(ours, array[slots])
 
 
+@given(SIZES, SEEDS)
+def test_uniform_draws_are_the_same_and_each_counts(size, seed):
+    rows = compiled.random_ranks(np.random.default_rng(seed), 99, size, 5)
+    assert rows.tolist() == twins.random_ranks(np.random.default_rng(seed), 99, size, 5).tolist()
+    for kernels in (compiled, twins):
+        kernels.count_uses(uses := np.ones(size + 5, np.int32), rows)
+        assert np.array_equal(uses, 1 + np.bincount(rows, minlength=size + 5))
+
+
 def test_an_index_out_of_bounds_is_an_error():
     with pytest.raises(IndexError):
         compiled.gather([np.zeros(3)], np.array([3]))

@@ -114,6 +114,25 @@ def test_a_training_run_matches_a_plain_buffer(torch, device, axis, evict, tmp_p
     same_batches(ours.take(50, **read), plain.take(50, **read), device)
 
 
+@pytest.mark.parametrize("disturbance", [None, "delete", "empty", "grow", "mark"])
+def test_a_ring_of_slots_is_read_right_whatever_breaks_it(device, disturbance):
+    buffer, rng = rollstore.open(device=device, capacity=23, on_full="evict"), np.random.default_rng(0)
+    pools, written = buffer._handle.engine.replica.payloads._pools, 0
+    for turn in range(60):
+        count = int(rng.integers(1, 9))
+        buffer.write(Batch({"id": np.arange(written, written := written + count)}))
+        if turn == 30:
+            assert pools._ring is not None
+            {
+                "delete": lambda ids: buffer.delete(ids[5:7]),
+                "empty": lambda ids: buffer.take(len(ids)),
+                "grow": lambda _: buffer.reconfigure(capacity=40),
+                "mark": lambda _: (buffer.mark("here"), buffer.take(9)),
+            }.get(disturbance, len)(next(buffer.scan(99)).ids)
+        for batch in buffer.scan(99):
+            assert batch["id"].tolist() == batch.ids.tolist()
+
+
 def test_values_of_every_kind_come_back_as_written(device):
     ours, plain = rollstore.open(device=device, seed=0), rollstore.open(seed=0)
     dtypes = ["?", "u2", "u4", "u8", "f2", "c8", "c16", ">f4", "M8[s]", "S3"]

@@ -29,6 +29,7 @@ from rollstore._format.state.records import Records, shown_versions
 from rollstore._format.state.selections import Filter, GroupSelection, Selection, for_lease
 from rollstore._format.state.subscriptions import READY
 from rollstore._format.state.variety import for_judging, uniform_groups
+from rollstore._kernels import kernels
 from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
@@ -41,8 +42,6 @@ from rollstore._selection.units import Unit, WholeGroups
 from rollstore._selection.where import Condition, Where, check_indexed, matcher, narrowed
 from rollstore._tables.indexes import USES
 from rollstore._tables.table import GONE, NO_ROWS, TableColumn
-
-_ONE = np.int32(1)  # with the column's own dtype, `add.at` takes its fast path
 
 
 class Reading:
@@ -319,7 +318,7 @@ class Reading:
 
     def _count_own_uses(self, rows: np.ndarray) -> None:
         self._replica.state.records.indexes.touch(rows, USES)  # first, in case Ctrl-C comes between the two
-        np.add.at(self.own_uses.array(), rows, _ONE)
+        kernels.count_uses(self.own_uses.array(), rows)
 
     def look(self, find: Callable[[Records], np.ndarray], cache: bool, fields: Fields = None) -> ColumnSet:
         """The records in the rows that `find` gives, without counting a use."""

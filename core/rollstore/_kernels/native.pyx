@@ -19,6 +19,7 @@ cnp.import_array()
 include "arrays.pxi"
 include "trees.pxi"
 include "gather.pxi"
+include "draws.pxi"
 include "stage.pxi"
 include "odds.pxi"
 include "recipes.pxi"

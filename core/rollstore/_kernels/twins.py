@@ -85,6 +85,21 @@ def gather(arrays: Sequence[np.ndarray], slots: np.ndarray) -> list[np.ndarray]:
     return [array.take(slots, 0) for array in arrays]
 
 
+def random_ranks(rng: np.random.Generator, n: int, count: int, first: int = 0) -> np.ndarray:
+    """Uniform draws from the `count` numbers that start at `first`."""
+    fractions = rng.random(n)  # twice as fast as rng.integers
+    fractions *= count
+    ranks = fractions.astype(np.int64)
+    if first:
+        ranks += first
+    return ranks
+
+
+def count_uses(uses: np.ndarray, rows: np.ndarray) -> None:
+    """Add 1 to an int32 array for each time that a row is named."""
+    np.add.at(uses, rows, np.int32(1))  # with the array's own dtype, it takes its fast path
+
+
 class RecordWriter:
     """Copies records that are laid out just like the example into columns, which are nested as it is."""
 

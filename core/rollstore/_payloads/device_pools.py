@@ -45,8 +45,8 @@ class DevicePool(Pool):
         self.layouts = {path: column.layout() for path, column in like.items()}
 
     @property
-    def spare(self) -> int:
-        return self._size - self.count
+    def size(self) -> int:
+        return self._size
 
     def reserve(self, needed: int, bound: int | None, at_once: bool) -> None:
         """Have this many slots, or else change nothing. `at_once` asks for the bound, if that fits."""
@@ -80,7 +80,7 @@ class DevicePool(Pool):
         self._tensors = larger
 
     def put(self, columns: Columns, count: int, most_slots: int | None, most_bytes: int | None) -> np.ndarray:
-        assert count <= self.spare
+        assert self.count + count <= self._size
         slots = super().put({path: columns[path] for path in self.columns}, count, most_slots, most_bytes)
         try:
             self.store(_places(slots, self._device), columns)
@@ -88,6 +88,15 @@ class DevicePool(Pool):
             self.release(slots)
             raise
         return slots
+
+    def _allocate(self, count: int, most_slots: int | None, most_bytes: int | None) -> np.ndarray:
+        """Unused slots go first, so that the records of a buffer that evicts its oldest lie in a ring."""
+        fresh = np.arange(self._used, min(self._used + count, self._size), dtype=np.int32)
+        self._used, self.count = self._used + len(fresh), self.count + len(fresh)
+        if len(fresh) == count:
+            return fresh
+        freed = super()._allocate(count - len(fresh), None, None)
+        return np.concatenate([fresh, freed]) if len(fresh) else freed
 
     def store(self, places: slice | Tensor, columns: Columns) -> None:
         for path, column in columns.items():
@@ -100,14 +109,19 @@ class DevicePool(Pool):
 
     def take(self, slots: np.ndarray, only: Container[str] | None, lends: bool) -> ColumnSet:
         found = super().take(slots, only, lends).columns if self.columns else {}
-        if paths := [path for path in self._tensors if only is None or path[0] in only]:
-            indices = tensors.upload(slots, self._device)
-            for path in paths:
-                taken = tensors.take(self._tensors[path], indices)
-                found[path] = DeviceColumn.of(taken, self.layouts[path][0])
+        found |= self.take_tensors(slots, only, wraps=False)
         if self.columns and self._tensors:
             found = {path: found[path] for path in self.layouts if path in found}
         return ColumnSet(found, len(slots))
+
+    def take_tensors(self, slots: np.ndarray, only: Container[str] | None, wraps: bool) -> Columns:
+        if not (paths := [path for path in self._tensors if only is None or path[0] in only]):
+            return {}
+        indices = tensors.upload(slots, self._device)
+        indices = indices.remainder(self._size) if wraps else indices
+        return {
+            p: DeviceColumn.of(tensors.take(self._tensors[p], indices), self.layouts[p][0]) for p in paths
+        }
 
 
 class DevicePools(Pools):
@@ -116,6 +130,37 @@ class DevicePools(Pools):
     def __init__(self, table: Table, device: Device) -> None:
         super().__init__(table, lends=False)
         self._device = device
+        self._last_prepared: tuple[ColumnSet, int] | None = None  # with the number of its pool
+        # While each record's slot is (its id - `_origin`) % the size of the one pool, a read looks none up.
+        self._ring: DevicePool | None = None
+        self._origin = self._ring_size = 0
+
+    def attach(self, table: Table) -> None:
+        super().attach(table)
+        self._table = table
+
+    def take(
+        self, rows: np.ndarray, only: Container[str] | None, slots: np.ndarray | None = None
+    ) -> ColumnSet:
+        if self._ring is None or self._ring.size != self._ring_size:
+            return super().take(rows, only, slots)
+        places = self._table.ids_of(rows)
+        places -= self._origin
+        return ColumnSet(self._ring.take_tensors(places, only, wraps=True), len(rows))
+
+    def _check_ring(self, rows: Rows, slots: np.ndarray) -> None:
+        pool, ring, self._ring = self._pools[0], self._ring, None
+        if len(self._pools) > 1 or pool.columns or not isinstance(rows, slice):
+            return
+        assert isinstance(pool, DevicePool)
+        first_id = self._table.ids.item(rows.start)
+        if pool.count == len(slots):  # these are the only records
+            ring, self._origin, self._ring_size = pool, first_id - slots.item(0), pool.size
+        if ring is not None and self._table.ids.item(rows.stop - 1) == first_id + len(slots) - 1:
+            start = (first_id - self._origin) % self._ring_size
+            expected = np.arange(start, start + len(slots), dtype=np.int32)
+            expected[self._ring_size - start :] -= self._ring_size
+            self._ring = ring if slots.tobytes() == expected.tobytes() else None
 
     def prepare(self, batch: ColumnSet, more: int, bound: int | None, is_firm: bool) -> ColumnSet:
         """The batch as `put` takes it, with room for `more` records. A firm bound is never passed."""
@@ -129,16 +174,23 @@ class DevicePools(Pools):
         needed = min(pool.count + more, bound) if bound and is_firm else pool.count + more
         at_once = len(self._pools) == 1 and all(column.kind != OBJECT for column in columns.values())
         pool.reserve(needed, bound if needed <= (bound or 0) else None, at_once)
-        return ColumnSet(columns, batch.length)
+        prepared = ColumnSet(columns, batch.length)
+        self._last_prepared = None if pool.columns else (prepared, number)
+        return prepared
 
     def put(self, rows: Rows, batch: ColumnSet, most_slots: int | None, most_bytes: int | None) -> None:
         """It cannot fail, since it runs in the middle of a change."""
+        last, self._last_prepared = self._last_prepared, None
         try:
-            number, columns = self._choose(batch)
+            if last is not None and last[0] is batch:
+                number, columns = last[1], batch.columns
+            else:
+                number, columns = self._choose(batch)
+                columns = moved_to(columns, self._device)
             pool = self._pools[number]
             assert isinstance(pool, DevicePool)
             pool.reserve(pool.count + batch.length, None, False)  # for a write that waited, or a new mark
-            slots = pool.put(moved_to(columns, self._device), batch.length, None, None)
+            slots = pool.put(columns, batch.length, None, None)
         except RuntimeError as error:
             if not tensors.is_out_of_memory(error):
                 raise
@@ -149,6 +201,7 @@ class DevicePools(Pools):
                 self._pools.append(Pool(columns))
             slots = self._pools[number].put(columns, batch.length, None, None)
         self.slot.array()[rows], self._pool[rows] = slots, number
+        self._check_ring(rows, slots)
 
     def host_parts(self, rows: np.ndarray, only: Container[str]) -> list[ColumnSet]:
         """What the host holds of these records, in no order."""

@@ -135,7 +135,8 @@ def upload(array: np.ndarray, device: Device) -> Tensor:
     """
     if device.type != "cuda" or not 0 < array.nbytes <= _MOST_PINNED_BYTES or is_ml_dtype(array.dtype):
         return from_numpy(array).to(device)
-    pinned = sys.modules["torch"].empty(array.shape, dtype=torch_dtype(array.dtype), pin_memory=True)
+    dtype = torch_dtype(array.dtype)
+    pinned = sys.modules["torch"].empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
     pinned.numpy()[...] = array
     return pinned.to(device, non_blocking=True)
 

@@ -8,19 +8,14 @@ import msgspec
 import numpy as np
 
 from rollstore._format.state.selections import Selection
+from rollstore._kernels import kernels
 from rollstore._tables.table import TableColumn
 from rollstore._tables.trees import SumTree
 
 Allowance = Callable[[np.ndarray], np.ndarray]
 
 
-def random_ranks(rng: np.random.Generator, n: int, count: int, first: int = 0) -> np.ndarray:
-    fractions = rng.random(n)  # twice as fast as rng.integers
-    fractions *= count
-    ranks = fractions.astype(np.int64)
-    if first:
-        ranks += first
-    return ranks
+random_ranks = kernels.random_ranks
 
 
 class Picks(msgspec.Struct):

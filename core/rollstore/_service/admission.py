@@ -71,7 +71,8 @@ def check_call(call: Any, engine: LocalEngine, most_bytes: int) -> None:
                 raise ConfigError(f"n cannot be {value.n}")
             span = _span(value.unit) if value.unit.__struct_fields__ else 1
             if not value.leasing:
-                _check_size(value.n * span, engine, most_bytes, value.fields is None)
+                units = max(value.n, np.size(getattr(call, "ids", ())))
+                _check_size(units * span, engine, most_bytes, value.fields is None)
         elif type(value) is Change:
             if value.ids.dtype != np.int64 or value.ids.shape != (value.values.length,):
                 raise RecordError("an update needs one value for each id")

@@ -137,6 +137,8 @@ class Connection:
                 if not isinstance(error, Exception) and isinstance(call, ReadCall | WriteCall | SlotWrite):
                     self._cancel(request)
                 raise
+            if repeats and not reply.unknown_client:  # this reply is that of the request's only run
+                repeats[:] = [epoch for epoch in repeats if epoch != request.epoch]
             found = reply.value.found if isinstance(reply.value, Located) else reply.value
             if isinstance(found, Found) and found.lease is not None:
                 with self._lock:

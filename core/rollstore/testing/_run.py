@@ -76,7 +76,7 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
     outcome: Literal["passed", "failed", "skipped"]
     started = time.monotonic()
     try:
-        if scratch.in_ray and guarantee in _OF_THE_BACKEND:
+        if scratch.is_remote and guarantee in _OF_THE_BACKEND:
             raise NotApplicable("it tests the backend itself: run it on the storage, without Ray or a server")
         if causes and guarantee not in _contract.GUARANTEES:
             raise NotApplicable(f"it builds on {causes[0]}, which failed")

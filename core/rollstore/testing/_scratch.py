@@ -53,7 +53,7 @@ class Scratch:
     def __init__(self, config: StorageConfig, deep: bool, seed: int) -> None:
         self.deep, self.seed = deep, seed
         self.is_served = is_served(config)
-        self.in_ray = config.wrap_in_ray or self.is_served
+        self.is_remote = config.wrap_in_ray or self.is_served
         self._config = _only_the_storage(config)
         self._caller = Caller(self._config.path or "", PREFIX + "*", config.options)
         self._blocks: list[tuple[contextlib.ExitStack, list[str]]] = []
@@ -86,7 +86,7 @@ class Scratch:
     @property
     def has_handles(self) -> bool:
         """Whether several can open one buffer."""
-        return self.in_ray or self.sharing != "private"
+        return self.is_remote or self.sharing != "private"
 
     def needs_handles(self) -> None:
         if not self.has_handles:
@@ -116,7 +116,7 @@ class Scratch:
     def buffer(self, name: str, snapshot: str | None = None, **settings: Any) -> Buffer:
         config, names = self.config(name, **settings), self._blocks[-1][1]
         buffer = restore(snapshot, config) if snapshot else open(config)
-        if self.in_ray and name in names:  # only the actors know all that they have stored
+        if self.is_remote and name in names:  # only the actors know all that they have stored
             names.remove(name)
             last = open(self.config(name))
             self.at_end(last.destroy if self.is_served or self.has("destroy") else lambda: shutdown(last))

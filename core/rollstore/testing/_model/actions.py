@@ -275,7 +275,7 @@ def restart(example: Example, pair: Pair, rng: Random) -> None:
 
 
 def restore(example: Example, pair: Pair, rng: Random) -> None:
-    if example.scratch.in_ray and example.scratch.sharing == "process":
+    if example.scratch.is_remote and example.scratch.sharing == "process":
         return  # the new buffer's actor could not open the storage beside the old one's
     example.note(f"{pair.label}.snapshot")
     pair.buffer.snapshot(example.snapshot_path)

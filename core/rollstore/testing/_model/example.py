@@ -67,7 +67,7 @@ class Example:
         )
         settings = choices.settings(rng, self.focus, self.shape)
         self.model = Model(settings, admit)
-        lease_seconds = 10 * PATIENCE if self.scratch.in_ray else choices.LEASE_SECONDS
+        lease_seconds = 10 * PATIENCE if self.scratch.is_remote else choices.LEASE_SECONDS
         self.open(rng, self.model.open(), lease_seconds=lease_seconds, **settings)
         if self.scratch.has_handles:
             self.open(rng, self.model.open())

@@ -19,7 +19,7 @@ def _explore(scratch: Scratch, focus: choices.Focus) -> str:
     from rollstore.testing._model.machine import BufferMachine, Findings
 
     findings = Findings()
-    examples, steps = (scratch.amount(1, 10), 200) if scratch.in_ray else (scratch.amount(2, 60), 70)
+    examples, steps = (scratch.amount(1, 10), 200) if scratch.is_remote else (scratch.amount(2, 60), 70)
     phases = hypothesis.Phase
     settings = hypothesis.settings(
         max_examples=examples,

@@ -71,7 +71,7 @@ def advance(write: Steps[np.ndarray]) -> list[int] | None:
 
 
 class Handles:
-    """In Ray they are ordinary handles on the real clock, and only `open` and `as_async` may be used."""
+    """Through a server they are ordinary handles on the real clock, and only `open` and `as_async` may be used."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -82,7 +82,7 @@ class Handles:
         """With a snapshot, this and all later handles are on a new buffer."""
         if snapshot:
             self._name = self._scratch.name()
-        if self._scratch.in_ray:
+        if self._scratch.is_remote:
             return self._scratch.buffer(self._name, snapshot, **settings)
         config = self._scratch.config(self._name, **settings)
         engine = open_engine(config, self._factory(), snapshot, clock=lambda: self._now)

@@ -22,7 +22,7 @@ def _weights(example: Example) -> dict[Callable[[Example, Pair, Random], None], 
     """How likely each action is now, so that most calls have something to work on."""
     model, scratch, leases = example.model, example.scratch, example.focus.leases
     changes, marked = example.focus.changes, bool(model.marks)
-    direct, shared = not scratch.in_ray, scratch.has_handles
+    direct, shared = not scratch.is_remote, scratch.has_handles
     leased = sum(len(pair.leases) for pair in example.pairs)
     waiting = any(pair.writes for pair in example.pairs)
     timers = bool(model.delays or (model.open_groups and model.settings["group_timeout"]))

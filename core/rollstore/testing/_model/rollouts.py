@@ -37,7 +37,7 @@ def roll_out(example: Example, pair: Pair, rng: Random) -> None:
     """Directly, through a reservation, or with a write that may wait."""
     model, (chosen, keywords) = example.model, _members(example, pair, rng)
     room = rng.choice([None, *pair.client.rooms * 3])
-    if room is None and not example.scratch.in_ray and rng.random() < 0.2:
+    if room is None and not example.scratch.is_remote and rng.random() < 0.2:
         example.note(f"a thread calls {pair.label}.write", choices.Shown(chosen.data), **keywords)
         waiting = Waiting(pair.client, chosen)
         pair.writes[waiting] = start_write(pair.buffer, chosen.data, None, **keywords)

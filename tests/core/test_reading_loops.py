@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import subprocess
+import sys
 import time
 
 import pytest
@@ -130,3 +132,20 @@ def test_a_loop_does_not_overtake_a_reader_that_waits(servers):
         time.sleep(0.1)
     buffer.write(numbered([40]))
     assert (numbers_of(waiting.result(60)), servers.calls["GiveBack"]) == (list(range(6, 41)), 0)
+
+
+def test_a_program_that_ends_after_a_loop_leaves_no_lease_in_a_real_server():
+    program = """if True:
+        import sys, rollstore
+        from rollstore._service import ahead
+        ahead._LOOP_SECONDS = 0.5
+        buffer = rollstore.open(sys.argv[1])
+        for _ in range(5):
+            buffer.take(2)
+        assert len(buffer._handle.engine.connection.leases) == 1
+    """
+    with rollstore.serve("queue://") as server, rollstore.open(server.url) as buffer:
+        buffer.write(numbered(range(20)))
+        subprocess.run([sys.executable, "-c", program, server.url], check=True)
+        batch = buffer.take(2, timeout=0)
+    assert (numbers_of(batch), batch.uses.tolist()) == ([10, 11], [1, 1])

@@ -1,11 +1,13 @@
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import rollstore
+from rollstore._sharding import snapshots
 from rollstore.strategies import HighestPriority, Prioritized
 from rollstore.units import Episodes, Groups, NStep
 from tests.ray_adapter.tools import PATIENCE, numbered, numbers_of
@@ -195,6 +197,11 @@ def test_a_snapshot_of_shards_on_two_nodes_restores_as_the_same_buffer(buffer, i
         buffer.snapshot(saved)
     leased.ack()
     settings = {"name": in_ray.name, "wrap_in_ray": True, "shards": 2}
+    with (
+        mock.patch.object(snapshots, "send", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        rollstore.restore(saved, tmp_path / "restored.db", **settings)
     with rollstore.restore(saved, tmp_path / "restored.db", **settings) as restored:
         assert restored.stats()["settings"]["capacity"] == 1000
         assert restored.write(numbered(range(300)), key="first").tolist() == ids.tolist()

@@ -38,10 +38,10 @@ def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
     # Hooks run in the client, and need not be picklable.
     join = Join(dataclasses.replace(config, hooks=()), address, "" if restores_shards else snapshot)
     actor = cluster.find_actor(config.name, 0, config.ray_namespace)
-    if actor is None:
-        actor = cluster.start_actors(_plan_of(config))
-    elif restores_shards:
+    if actor is not None and restores_shards and not _stop_if_unused(actor, config):
         raise ConfigError(f"{config.name!r} already exists there: destroy it, or restore under another name")
+    if actor is None or restores_shards:
+        actor = cluster.start_actors(_plan_of(config))
     try:
         if snapshot is not None and restores_shards:
             shards = [_shard_transport(config, shard, config.shards) for shard in range(config.shards)]
@@ -49,9 +49,7 @@ def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
         first = Connection(_transport(actor, config), join, handle)
     except RollstoreError as error:
         with contextlib.suppress(RollstoreError):
-            # A config that failed must not keep the name.
-            if tell(_transport(actor, config), Stop(only_if_unused=True)):
-                cluster.stop_actors(config.name, config.ray_namespace, None)
+            _stop_if_unused(actor, config)
         _blame_other_actor(error, config, address)
         raise
     shared_path = "" if address.storage_type is None else first.welcome.path
@@ -60,6 +58,13 @@ def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
         for shard, each in enumerate(_join_other_shards(first, join.config, restores_shards))
     ]
     return engines[0] if len(engines) == 1 else ShardedEngine(engines, config.seed)
+
+
+def _stop_if_unused(actor: Any, config: StorageConfig) -> bool:
+    """An opening that failed or was interrupted must not keep the name."""
+    if is_unused := bool(tell(_transport(actor, config), Stop(only_if_unused=True))):
+        cluster.stop_actors(config.name, config.ray_namespace, None)
+    return is_unused
 
 
 def _storage_options(config: StorageConfig) -> dict[str, Any]:

@@ -60,10 +60,9 @@ def unpack(packed: Packed, copies: bool = False) -> Any:
     data = memoryview(packed)  # type: ignore[arg-type]
     end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     columns = data[end + -end % ALIGNMENT :]
+    columns = memoryview(bytearray(columns)) if copies else columns
     try:
-        return pickle.loads(
-            data[_LENGTH.size : end], buffers=[memoryview(bytearray(columns)) if copies else columns]
-        )
+        return pickle.loads(data[_LENGTH.size : end], buffers=[columns])
     except (ImportError, AttributeError) as error:
         raise ConfigError(
             f"the Ray actor cannot import a backend or strategy that it was sent ({error}): install it on "

@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -26,8 +26,9 @@ _COMPLEX = struct.Struct("<dd")
 _ARRAY_EXT, _SCALAR_EXT, _MISSING_EXT, _COMPLEX_EXT, _BIG_INT_EXT, _FRAMED_EXT = range(6)
 _MALFORMED = (struct.error, msgspec.DecodeError, TypeError, OverflowError, RecursionError)
 
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
 _encode = msgspec.msgpack.encode
-_decode_place = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], int]).decode
+_decode_place = msgspec.msgpack.Decoder(tuple[str, tuple[_Natural, ...], _Natural]).decode
 _Description = tuple[int, list[tuple[tuple[str, ...], int, Any]]]
 _decode_outline = msgspec.msgpack.Decoder(tuple[int, list[tuple[tuple[str, ...], int, msgspec.Raw]]]).decode
 _decode_items = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
@@ -144,8 +145,6 @@ def decode_item(item: msgspec.Raw, raw_bytes: RawBytes, framed: bool) -> Any:
 
 def _place_in(body: Any) -> Place:
     name, shape, offset = _decode_place(body)
-    if min((offset, *shape)) < 0:
-        raise ValueError("an array lies outside the data")
     return named_dtype(name), shape, offset
 
 

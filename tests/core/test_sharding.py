@@ -111,3 +111,8 @@ def test_draws_under_max_uses_have_the_odds_of_one_buffer(buffer):
         buffer.delete(ids)
     chance = (6 / 9) ** 2
     assert abs(heavy_twice - rounds * chance) < 4 * np.sqrt(rounds * chance * (1 - chance))
+
+
+def test_the_newest_come_first_by_id_also_where_shards_are_level(buffer):
+    ids = write_singly(buffer, 6)
+    assert buffer.sample(6, strategy="lifo").ids.tolist() == sorted(ids, reverse=True)

@@ -12,6 +12,7 @@ from rollstore._engine.replica import RecordsRemoved
 from rollstore._format.rules import room
 from rollstore._format.state.budgets import unit_lengths
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.numbering import whole_ids
 from rollstore._selection.decision import Status, least_units
 from rollstore._selection.picking import Picker, Picks, Source
 from rollstore._selection.read import Read
@@ -53,6 +54,8 @@ class Survey(Command[ShardStatus]):
     """What a read would find, without taking anything. Like any waiting lease, it skips what is stale."""
 
     read: Read
+    shard: int
+    shards: int
 
     def run(self, engine: LocalEngine) -> ShardStatus:
         read, picker = self.read, self.read.picker
@@ -68,7 +71,8 @@ class Survey(Command[ShardStatus]):
         ids = selection.records.table.ids[picks.anchors]
         odds = None if picks.probabilities is None else np.broadcast_to(picks.probabilities, len(ids))
         lengths = unit_lengths(selection, picks.anchors, dict(read.budget)) if read.budget else None
-        ranked = RankedPicks(*picker.merge_keys(source, picks, ids), ids, odds, picks.weights, lengths)
+        keys = picker.merge_keys(source, picks, whole_ids(ids, self.shard, self.shards))
+        ranked = RankedPicks(*keys, ids, odds, picks.weights, lengths)
         return ShardStatus(status, ranked, *picker.masses(source), limits_uses)
 
 

@@ -40,7 +40,10 @@ class ShardedReading:
         deadline, pauses = Deadline(timeout), polling_pauses()
         while True:
             last_try = not deadline.left
-            shards = yield from together(shard.connection.call(Survey(read)) for shard in self._shards)
+            shards = yield from together(
+                shard.connection.call(Survey(read, index, len(self._shards)))
+                for index, shard in enumerate(self._shards)
+            )
             status = combined([shard.status for shard in shards])
             if read.budget and status.available:
                 status.fills_budget = _winners(shards, read)[1]

@@ -103,16 +103,6 @@ def test_the_frames_of_evicted_steps_are_used_again(opened):
     assert len(pool.holder.rows) <= 20
 
 
-@pytest.mark.parametrize("axis", [0, -1])
-def test_a_gather_fills_the_arrays_that_it_is_given(opened, axis):
-    buffer, written = opened(rollstore.open("queue://", frames={"obs": axis})), steps(3, axis=axis)
-    buffer.write(written)
-    out = np.empty((2, *written[0]["obs"].shape), np.uint8)
-    batch = buffer._handle.engine.replica.payloads._framed.take(np.array([2, 0]), None, {("obs",): out})
-    assert batch.columns["obs",].values is out
-    assert_same(list(out), [written[2]["obs"], written[0]["obs"]])
-
-
 def test_the_cache_counts_a_shared_frame_once(open_sqlite):
     buffer = open_sqlite(frames={"obs": 0}, cache_bytes=6_000_000, seed=0)
     buffer.write(steps(400))  # 22 MB before sharing

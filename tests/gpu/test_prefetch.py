@@ -101,6 +101,15 @@ def test_batches_are_those_of_the_plain_loop_and_stay_so(feed, pace, width, read
         assert np.array_equal(feed.on_host(fields["more"]["twice"]), expected["more.twice"])
 
 
+def test_a_long_run_of_small_batches_is_the_plain_loop(feed):
+    buffer, twin = (numbered(rollstore.open(seed=1), 99) for _ in "ab")
+    with feed.start(buffer, 4, fields=["reward"]) as batches:
+        for batch in itertools.islice(batches, 300):
+            (rewards,) = feed.fields(batch).values()
+            assert feed.on_host(rewards).tolist() == twin.sample(4).ids.tolist()
+    assert not list(batches)
+
+
 def test_converting_a_batch_copies_nothing(feed, open_buffer):
     buffer = open_buffer()
     buffer.write(

@@ -26,6 +26,13 @@ class Pace:
         if not self.left:
             self.decide()
 
+    def untimed_turns(self) -> int:
+        """How many batches may now be read without a thread and without a call of `count`."""
+        if self.ahead or self._on_trial:
+            return 0
+        turns, self.left = self.left - 1, 1
+        return turns
+
     def decide(self) -> None:
         if not self._on_trial:
             self.ahead, self._on_trial, self.left = False, True, _SETTLING + _TRIAL

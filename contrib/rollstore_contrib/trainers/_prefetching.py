@@ -60,8 +60,16 @@ class _Source:
         self.is_large = True
         return self._route.allocate(nbytes)
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_large or self._leases or self._seeds)
+
+    def plain(self, timeout: float | None) -> Batch:
+        """`direct` in the fewest steps, where `is_plain` holds."""
+        return self._route.place(self._reader.sample(self._n, timeout=timeout, **self._read))
+
     def direct(self, timeout: float | None) -> _Item:
-        """With nothing that a plain loop does not have."""
+        """On the consumer's own stream, and without pinned memory."""
         return self._next(timeout, aside=False)
 
     def aside(self, timeout: float | None) -> _Item:
@@ -136,10 +144,14 @@ class _Feed:
         self._worker: _Worker | None = None
         self._in_hand: Lease | None = None
         self._closed, self._process = False, os.getpid()
+        self._plain_turns = 0
 
     def next(self) -> Batch:
         if self._closed:
             raise StopIteration
+        if self._plain_turns:
+            self._plain_turns -= 1
+            return self._source.plain(self._timeout)
         if self._in_hand is not None:
             self._route.wait_for_step()
             with self._in_hand:
@@ -157,6 +169,8 @@ class _Feed:
         now = perf_counter()
         self._pace.count(now - asked, now - self._last_time)
         self._last_time = now
+        if self._worker is None and self._source.is_plain:
+            self._plain_turns = self._pace.untimed_turns()
         return batch
 
     def _item(self) -> _Item:

@@ -2,13 +2,11 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from rollstore._payloads.device_pools import DevicePools
-from rollstore._payloads.framed_pools import _MOST_FORMS, FramedPools
-from rollstore._payloads.framed_pools import _REFERENCE as REFERENCE
+from rollstore._payloads.framed_pools import REFERENCE, FramedPools
 from rollstore._records import tensors
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import ARRAY, OBJECT, Column, Columns, DeviceColumn, moved_to
@@ -190,16 +188,12 @@ class DeviceFramedPools(FramedPools):
     def _index_on_device(self, form: Form) -> int | None:
         size = form.frame_bytes
         pool = self._by_size.get(size) or DeviceFramePool(size, self._device)
-        forms: list[tuple[Form, Any]] = self._forms
-        if (form, pool) not in forms:
-            if len(forms) == _MOST_FORMS:
-                return None
-            forms.append((form, pool))
+        if (index := self._register(form, pool)) is not None:
             self._by_size[size] = pool
-        return forms.index((form, pool))
+        return index
 
     def _references(self, tensor: Tensor, index: int, capacity: int) -> Column:
-        form, pool = self._forms[index][0], self._by_size[self._forms[index][0].frame_bytes]
+        form, pool = self._forms[index]
         step, parts = max(_PART_BYTES // form.nbytes, 1), []
         # A step brings one new frame, and the first of an episode a few more.
         expected = capacity + capacity // 100
@@ -216,14 +210,14 @@ class DeviceFramedPools(FramedPools):
         references[:, 1:] = np.concatenate(parts).reshape(len(tensor), -1)
         return Column(ARRAY, references.view(REFERENCE))
 
-    def _assembled(self, column: Column, out: np.ndarray | None) -> Column:
+    def _assembled(self, column: Column) -> Column:
         if column.layout()[1] == REFERENCE:
             numbers = column.values.view(np.int32)
             if len(numbers) and not np.count_nonzero(numbers[:, 0] != numbers[0, 0]):
                 form, pool = self._forms[numbers.item(0)]
                 if isinstance(holder := pool.holder, FrameBlocks):
                     return DeviceColumn.of(_values(holder.take(numbers[:, 1:].ravel()), form), ARRAY)
-        return column if column.tensor is not None else super()._assembled(column, out)
+        return column if column.tensor is not None else super()._assembled(column)
 
     def release(self, rows: Rows) -> None:
         for part in self.pools.host_parts(listed(rows), self._fields):

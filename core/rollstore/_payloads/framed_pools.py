@@ -1,6 +1,6 @@
 """Pools for a buffer with `frames` or `compress`. Slots hold frame numbers in place of the large values."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from rollstore._records.frames import Form, Framed, Framing, replaced
 from rollstore._records.values import Path
 from rollstore._tables.table import Rows, listed
 
-_REFERENCE = np.dtype("V4")
+REFERENCE = np.dtype("V4")
 """No record can hold this dtype. A row of it is int32s: the index of a form, then the frame numbers."""
 _MOST_FORMS = 16
 
@@ -27,7 +27,7 @@ class FramedPools:
         self.pools = pools
         self._listed = FramePool(FrameList(None))
         self._arrays: dict[int, FramePool[FrameArray]] = {}  # by the bytes of a frame
-        self._forms: list[tuple[Form, FramePool[Any]]] = []
+        self._forms: list[tuple[Form, Any]] = []  # each with the pool of its frames
         self._fields: set[str] = set()  # the top-level fields that may refer to frames
 
     @property
@@ -41,7 +41,7 @@ class FramedPools:
         for path, column in batch.columns.items():
             before = self._listed.added
             columns[path] = self._shared(path, column, framing)
-            if self._listed.added != before or columns[path].values.dtype == _REFERENCE:
+            if self._listed.added != before or columns[path].values.dtype == REFERENCE:
                 self._fields.add(path[0])
         return ColumnSet(columns, batch.length)
 
@@ -52,40 +52,41 @@ class FramedPools:
             if (index := self._index_of(form, framing)) is not None:
                 numbers = np.full((len(column.values), 1 + form.frame_count), index, np.int32)
                 numbers[:, 1:] = self._forms[index][1].add(form.cut(column.values)).reshape(len(numbers), -1)
-                return Column(ARRAY, numbers.view(_REFERENCE))
+                return Column(ARRAY, numbers.view(REFERENCE))
         items = column.items()
         return objects((framing.framed(path, item, self._listed.add) for item in items), len(items))
 
     def _index_of(self, form: Form, framing: Framing) -> int | None:
-        """None once there are many forms, since each frame size has an array that is never freed."""
         size = form.frame_bytes
         pool = self._listed if framing.compress else self._arrays.get(size) or FramePool(FrameArray(size))
+        index = self._register(form, pool)
+        if index is not None and isinstance(pool.holder, FrameArray):
+            self._arrays[size] = pool
+        return index
+
+    def _register(self, form: Form, pool: Any) -> int | None:
+        """None once there are many forms, since each frame size has an array that is never freed."""
         if (form, pool) not in self._forms:
             if len(self._forms) == _MOST_FORMS:
                 return None
             self._forms.append((form, pool))
-            if isinstance(pool.holder, FrameArray):
-                self._arrays[size] = pool
         return self._forms.index((form, pool))
 
-    def take(
-        self, rows: np.ndarray, only: Container[str] | None, out: Mapping[Path, np.ndarray] | None = None
-    ) -> ColumnSet:
-        """`out` may give the arrays to fill, for fields of frames that have one shape in these records."""
+    def take(self, rows: np.ndarray, only: Container[str] | None) -> ColumnSet:
         batch = self.pools.take(rows, only)
         for path, column in batch.columns.items():
             if path[0] in self._fields:
-                batch.columns[path] = self._assembled(column, out.get(path) if out else None)
+                batch.columns[path] = self._assembled(column)
         return batch
 
-    def _assembled(self, column: Column, out: np.ndarray | None) -> Column:
-        if column.values.dtype == _REFERENCE:
+    def _assembled(self, column: Column) -> Column:
+        if column.values.dtype == REFERENCE:
             numbers = column.values.view(np.int32)
             if len(numbers) and (
                 len(self._forms) == 1 or not np.count_nonzero(numbers[:, 0] != numbers[0, 0])
             ):
                 form, pool = self._forms[numbers.item(0)]
-                return Column(ARRAY, form.assemble(numbers[:, 1:], pool.holder, out))
+                return Column(ARRAY, form.assemble(numbers[:, 1:], pool.holder))
         elif column.kind != OBJECT:
             return column
         return objects((replaced(item, self._value_of) for item in column.values), len(column.values))
@@ -93,7 +94,7 @@ class FramedPools:
     def _find(self, value: Any) -> tuple[Framed, FramePool[Any]] | None:
         if type(value) is Framed:
             return value, self._listed
-        if type(value) is np.ndarray and value.dtype == _REFERENCE:  # pools keep a ragged column as objects
+        if type(value) is np.ndarray and value.dtype == REFERENCE:  # pools keep a ragged column as objects
             numbers = value.view(np.int32)
             form, pool = self._forms[numbers[0]]
             return Framed(form, numbers[1:]), pool
@@ -114,5 +115,5 @@ class FramedPools:
                 found[1].release(found[0].numbers)
 
         for column in shared.columns.values():
-            if column.kind == OBJECT or column.values.dtype == _REFERENCE:
+            if column.kind == OBJECT or column.values.dtype == REFERENCE:
                 replaced(list(column.values), release)

@@ -58,24 +58,16 @@ class Form(NamedTuple):
             return np.frombuffer(value.encode() if self.dtype == "str" else value, np.uint8)[None]
         return self.cut(value[None])
 
-    def assemble(self, numbers: np.ndarray, frames: Frames, out: np.ndarray | None = None) -> np.ndarray:
-        """A column with a value for each row of `numbers`. `out` must be contiguous.
+    def assemble(self, numbers: np.ndarray, frames: Frames) -> np.ndarray:
+        """A column with a value for each row of `numbers`.
 
-        Without `out`, each frame stays in one piece, and the column is a view with the axis in its place.
+        Each frame stays in one piece, and the column is a view with the axis in its place.
         """
-        stacks = out
-        if stacks is None or self.axis:
-            axis, shape = self.axis, self.shape
-            shape = (shape[axis], *shape[:axis], *shape[axis + 1 :]) if axis else shape
-            stacks = targets.empty((len(numbers), *shape), named_dtype(self.dtype))
+        axis, shape = self.axis, self.shape
+        shape = (shape[axis], *shape[:axis], *shape[axis + 1 :]) if axis else shape
+        stacks = targets.empty((len(numbers), *shape), named_dtype(self.dtype))
         frames.fill(numbers.ravel(), stacks.view(np.uint8).reshape(numbers.size, -1))
-        values = stacks
-        if self.axis:
-            values = stacks.transpose(0, *range(2, self.axis + 2), 1, *range(self.axis + 2, stacks.ndim))
-        if out is None or out is values:
-            return values
-        out[...] = values
-        return out
+        return stacks.transpose(0, *range(2, axis + 2), 1, *range(axis + 2, stacks.ndim)) if axis else stacks
 
 
 class Framed:

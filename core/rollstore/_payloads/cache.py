@@ -12,6 +12,8 @@ from rollstore._records.frames import Framing
 from rollstore._records.sizes import measure
 from rollstore._tables.table import Rows, Table, listed
 
+_SMALL_RECORD_BYTES = 1 << 10
+
 
 class Room:
     """The bytes that the caches of one handle may still take."""
@@ -49,8 +51,14 @@ class Cache:
     def take_around(
         self, rows: np.ndarray, fields: Container[str] | None, lacking: np.ndarray, theirs: ColumnSet
     ) -> ColumnSet | None:
-        """With `theirs` at the few indices that it lacks, which is quicker than a join; or None."""
-        if self._framed or 2 * len(lacking) > len(rows):
+        """With `theirs` at the indices that it lacks, which is quicker than a join; or None."""
+        if self._framed or self._usual_size is None or len(lacking) == len(rows):
+            return None
+        if (
+            2 * len(lacking) > len(rows) and self._usual_size > _SMALL_RECORD_BYTES
+        ):  # it would copy too much twice
+            return None
+        if any(column.kind == OBJECT for column in theirs.columns.values()):
             return None
         slots = self.pools.slot.array().take(rows)
         held = int(slots.argmax())
@@ -60,7 +68,7 @@ class Cache:
         if batch.columns.keys() != theirs.columns.keys():
             return None
         for path, column in batch.columns.items():
-            if column.kind == OBJECT or column.layout() != theirs.columns[path].layout():
+            if column.layout() != theirs.columns[path].layout():
                 return None
             column.values[lacking] = theirs.columns[path].values
         return batch

@@ -8,7 +8,7 @@ import numpy as np
 from rollstore._format.chunk_bytes import FieldValues
 from rollstore._format.entries_2 import FieldChunks
 from rollstore._format.packed import Packed
-from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART
+from rollstore._format.state.chunks import CHUNK_BYTES, NO_PART, Part
 from rollstore._format.state.state import State
 from rollstore._payloads.packing import CHUNK_RECORDS, Packing
 from rollstore._records.column_set import ColumnSet
@@ -144,13 +144,30 @@ def places_of(state: State, rows: np.ndarray, field: str | None) -> tuple[np.nda
     return numbers, inside
 
 
-def keys_and_sizes(state: State, numbers: np.ndarray) -> tuple[list[str], list[int]]:
-    """Of the chunks with these ascending numbers. The sizes are payload bytes."""
+def _parts_and_runs(state: State, numbers: np.ndarray) -> tuple[list[Part], np.ndarray]:
     chunks, first_run = state.chunks, int(numbers.searchsorted(0))
-    parts = [chunks.parts[number + chunks.next_part] for number in numbers[:first_run].tolist()]
-    runs = numbers[first_run:]
-    keys = [part.key for part in parts] + chunks.runs.keys(runs)
-    return keys, [part.stored_bytes for part in parts] + chunks.runs.stored_bytes[runs].tolist()
+    return [chunks.parts[number + chunks.next_part] for number in numbers[:first_run].tolist()], numbers[
+        first_run:
+    ]
+
+
+def stored_sizes(state: State, numbers: np.ndarray) -> np.ndarray:
+    """The payload bytes of the chunks with these ascending numbers."""
+    parts, runs = _parts_and_runs(state, numbers)
+    sizes = state.chunks.runs.stored_bytes[runs]
+    return np.concatenate([[part.stored_bytes for part in parts], sizes]) if parts else sizes
+
+
+def keys_of(state: State, numbers: np.ndarray, remember: bool = False) -> list[str]:
+    """Of the chunks with these ascending numbers. A read of single records needs many, each time."""
+    parts, rows = _parts_and_runs(state, numbers)
+    runs = state.chunks.runs
+    if not remember:
+        return [part.key for part in parts] + runs.keys(rows)
+    known = runs.table.local_column("key", object, 0).array()
+    if not all(keys := known[rows].tolist()):
+        known[rows] = keys = runs.keys(rows)
+    return [part.key for part in parts] + keys  # type: ignore[no-any-return]
 
 
 def locate(state: State, rows: np.ndarray, field: str | None = None) -> list[Located]:
@@ -161,7 +178,7 @@ def locate(state: State, rows: np.ndarray, field: str | None = None) -> list[Loc
     first_ids = state.chunks.runs.table.ids
     return [
         Located(key, own if among is None else among[own], inside[own], None if n < 0 else first_ids.item(n))
-        for key, n, own in zip(keys_and_sizes(state, distinct)[0], distinct.tolist(), members, strict=True)
+        for key, n, own in zip(keys_of(state, distinct), distinct.tolist(), members, strict=True)
     ]
 
 

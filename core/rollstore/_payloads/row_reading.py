@@ -87,7 +87,7 @@ class RowReader:
         chunks, counts = self._chunks(wanted), wanted.counts
         for shape in {chunk.shape for chunk in chunks if chunk}:
             chosen = np.array([chunk is not None and chunk.shape is shape for chunk in chunks])
-            while chosen.any():
+            while np.count_nonzero(chosen):
                 own: list[Any] = list(itertools.compress(chunks, chosen.tolist()))
                 places = chosen.repeat(counts).nonzero()[0]
                 owners = np.arange(len(own)).repeat(counts[chosen])
@@ -230,7 +230,7 @@ class RowReader:
 
 
 def _refuse(chunks: list[_Chunk], owners: np.ndarray, wrong: np.ndarray) -> None:
-    if wrong.any():
+    if np.count_nonzero(wrong):
         raise _Unreadable(chunks[owner].key for owner in owners[wrong].tolist())
 
 

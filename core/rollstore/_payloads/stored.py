@@ -1,7 +1,6 @@
 """The payloads of a buffer in storage. They lie in chunks, and are read through caches of bounded size."""
 
 import contextlib
-import itertools
 from collections.abc import Container, Iterator
 
 import numpy as np
@@ -144,20 +143,20 @@ class StoredPayloads(Payloads):
         firsts = bounds[:-1]
         if not (keep or skips_frames) and len(firsts) <= RECENT_CHUNKS:
             return
-        keys, listed_sizes = chunking.keys_and_sizes(state, numbers[order[firsts]])
-        sizes, counts = np.array(listed_sizes), bounds[1:] - firsts
+        distinct, counts = numbers[order[firsts]], bounds[1:] - firsts
+        sizes = chunking.stored_sizes(state, distinct)
         chosen = sizes >= LEAST_BYTES
         if not skips_frames:
             chosen &= FEW * np.add.reduceat(needed_sizes(state, rows[order], layer), firsts) <= sizes
-            if keep and (small := sizes < self._room.left).any():
+            if keep and np.count_nonzero(small := sizes < self._room.left):
                 chosen &= ~small | ((sizes * small).cumsum() >= self._room.left)
+        keys = chunking.keys_of(state, distinct[chosen], remember=True)
         if at_hand := self._chunks.at_hand().intersection(keys):
-            chosen &= [key not in at_hand for key in keys]
-        if chosen.any():
+            chosen[chosen.nonzero()] = [key not in at_hand for key in keys]
+            keys = [key for key in keys if key not in at_hand]
+        if keys:
             order = order[chosen.repeat(counts)]
-            wanted = Wanted(
-                list(itertools.compress(keys, chosen.tolist())), sizes[chosen], counts[chosen], inside[order]
-            )
+            wanted = Wanted(keys, sizes[chosen], counts[chosen], inside[order])
             for places, records in self._rows.read(wanted, fields):
                 yield order[places], records
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from rollstore._service import bypass, messages, record_bytes, shared_memory
 from rollstore._service.shared_memory import SharedMemory
 from rollstore.units import NStep
 from tests.serving.tools import LossyProxy, RawClient, check_heavy, heavy, shared_bytes
-from tests.support.helpers import eventually, in_thread, step
+from tests.support.helpers import assert_same, eventually, in_thread, step
 
 MB = 1 << 20
 
@@ -180,3 +181,23 @@ assert not os.listdir("/dev/shm")
     subprocess.run(
         [*in_container, sys.executable, "-c", program], check=True, cwd=os.path.dirname(__file__) + "/../.."
     )
+
+
+@pytest.mark.parametrize("bypasses", [True, False])
+def test_large_arrays_of_any_layout_arrive_as_they_were(bypasses, client):
+    image = np.arange(60_000).reshape(200, 100, 3)
+    kinds = [
+        image[::-1],
+        image.T,
+        image.astype(">i4"),
+        image.astype(ml_dtypes.bfloat16),
+        image.astype("M8[s]"),
+    ]
+    records = [
+        {str(index): np.roll(kind, n) if n else kind for index, kind in enumerate(kinds)} for n in range(3)
+    ]
+    buffer = client(options={"bypass": bypasses}, fields={"declared": "float32[*]"})
+    buffer.write(records := [record | {"declared": np.ones(20_000, np.float32)} for record in records])
+    batch = buffer.take(3)
+    assert_same(batch.records(), records)
+    assert (batch["1"].shape, type(batch["declared"])) == ((3, 3, 100, 200), list)

@@ -118,8 +118,11 @@ class Handle:
         return f"{self.config.name!r} on {redact(self.config.path) or self.config.storage_type}"
 
     def prepare(self, data: Any, options: WriteOptions) -> Prepared:
-        to_columns = intake.to_columns if self._device is None else device_intake.to_columns
-        batch, when_accepted = to_columns(data, self.limits), []
+        when_accepted = []
+        if self._device is None:
+            batch = intake.to_columns(data, self.limits, not self.engine.stacks_as_it_sends)
+        else:
+            batch = device_intake.to_columns(data, self.limits)
         if isinstance(options.episode, tuple):
             options = msgspec.structs.replace(
                 options, episode=self._tuple_keys.spread(options.episode, batch)

@@ -63,7 +63,7 @@ def _episode_keys(read: ColumnSet) -> np.ndarray:
     )
 
 
-def to_columns(data: Any, limits: Limits) -> ColumnSet:
+def to_columns(data: Any, limits: Limits, stacks_large: bool = True) -> ColumnSet:
     if isinstance(data, Batch):
         return ready_to_write(columns_of(data))
     if type(data) is dict:
@@ -78,7 +78,7 @@ def to_columns(data: Any, limits: Limits) -> ColumnSet:
         records = [data]
     else:
         records = listed_records(data, "write takes a record, a sequence of records or a Batch")
-    return ColumnSet(columns_of_records(records, limits), len(records))
+    return ColumnSet(columns_of_records(records, limits, stacks_large), len(records))
 
 
 def attach_metadata(batch: ColumnSet, options: WriteOptions) -> None:

@@ -70,6 +70,9 @@ class Engine(ABC):
 
     sharing: Sharing
 
+    stacks_as_it_sends = False
+    """Whether it copies large arrays end to end anyway, so that a write need not stack them first."""
+
     @property
     @abstractmethod
     def settings(self) -> Settings:

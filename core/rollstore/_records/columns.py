@@ -31,6 +31,7 @@ ARRAY, SCALAR, PYTHON, OBJECT = range(4)
 
 _PYTHON_DTYPES = {float: np.float64, int: np.int64, bool: np.bool_}
 _MOST_STACKED_BYTES = Limits().record_bytes
+_LARGE_BYTES = 64 << 10
 _NUMBERS = (int, float, complex, np.ndarray, np.generic)
 
 
@@ -223,10 +224,10 @@ def listed_records(records: Any, expected: str) -> list[Any]:
     return list(rows)
 
 
-def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
+def columns_of_records(records: Sequence[Any], limits: Limits, stacks_large: bool = True) -> Columns:
     gathered: dict[Path, list[Any]] = {}
     if len(records) > 4 and _gather_alike(records, (), gathered, limits):
-        return _as_columns(gathered, limits)
+        return _as_columns(gathered, limits, stacks_large)
     gathered.clear()
     for index, record in enumerate(records):
         fields: dict[Path, Any] = {}
@@ -242,15 +243,29 @@ def columns_of_records(records: Sequence[Any], limits: Limits) -> Columns:
             if items is None:
                 items = gathered[path] = [MISSING] * len(records)
             items[index] = value
-    return _as_columns(gathered, limits)
+    return _as_columns(gathered, limits, stacks_large)
 
 
-def _as_columns(gathered: dict[Path, list[Any]], limits: Limits) -> Columns:
+def _as_columns(gathered: dict[Path, list[Any]], limits: Limits, stacks_large: bool) -> Columns:
     """Stacking copies. Arrays that are too large to be stored stay as they are until they are refused."""
     size = sum([items[0].nbytes for items in gathered.values() if type(items[0]) is np.ndarray])
     if size > min(limits.record_bytes, _MOST_STACKED_BYTES):
         return {path: objects(items, len(items)) for path, items in gathered.items()}
+    if size >= _LARGE_BYTES and not stacks_large:
+        return {
+            path: objects(items, len(items)) if are_large_and_alike(items) else column_of(items)
+            for path, items in gathered.items()
+        }
     return {path: column_of(items) for path, items in gathered.items()}
+
+
+def are_large_and_alike(items: list[Any]) -> bool:
+    """Whether they are arrays that would stack, and that are cheaper to handle one by one than to copy."""
+    if not items or type(first := items[0]) is not np.ndarray or first.nbytes < _LARGE_BYTES:
+        return False
+    return all(
+        type(item) is np.ndarray and item.shape == first.shape and item.dtype == first.dtype for item in items
+    )
 
 
 def _gather_alike(

@@ -19,6 +19,7 @@ from rollstore._payloads.chunk_loading import copied_from
 from rollstore._payloads.interface import MissingChunk
 from rollstore._payloads.stored import StoredPayloads
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import OBJECT, are_large_and_alike, column_of
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
 from rollstore._records.sizes import total_bytes
@@ -35,6 +36,15 @@ OpenStorage = Callable[[], tuple[Backend, Caller]]
 
 _LEAST_SLOT_BYTES = 128 << 10
 _LEAST_STORED_WRITE_BYTES = 1 << 20
+
+
+def _stacked(batch: ColumnSet) -> ColumnSet:
+    """As the server would have got it."""
+    columns = dict(batch.columns)
+    for path, column in columns.items():
+        if column.kind == OBJECT and are_large_and_alike(arrays := column.values.tolist()):
+            columns[path] = column_of(arrays)
+    return batch.with_columns(columns)
 
 
 class Bypass:
@@ -121,8 +131,9 @@ class Bypass:
             with self._storage_lock:
                 if self._open_storage is None:
                     return None
-                entry = write_entry(call.batch, call.sizes, state.settings, call.key, may_wait=False)
-                whole, chunks = self._stored_payloads(state).put(entry, call.batch)
+                batch = _stacked(call.batch)
+                entry = write_entry(batch, call.sizes, state.settings, call.key, may_wait=False)
+                whole, chunks = self._stored_payloads(state).put(entry, batch)
                 header = Header(connection.handle, turn.sequence, turn.oldest_open, whole)
                 data = encode_header(header, max(turn.format, whole.needs_format()))
                 keyed = dict(

@@ -16,7 +16,7 @@ import numpy as np
 
 from rollstore._format import codec
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, PYTHON, Column, Columns, objects
+from rollstore._records.columns import ARRAY, OBJECT, PYTHON, Column, Columns, are_large_and_alike, objects
 from rollstore._records.dtypes import dtype_name, named_dtype
 from rollstore._records.values import Path
 
@@ -50,8 +50,12 @@ class Parts:
     def add_array(self, array: np.ndarray) -> int:
         if not (size := array.nbytes):
             return self.size
-        plain = array.flags.c_contiguous and array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
-        return self.add([array if plain else np.ascontiguousarray(array).reshape(-1).view(np.uint8)], size)
+        return self.add([_as_buffer(array)], size)
+
+
+def _as_buffer(array: np.ndarray) -> np.ndarray:
+    plain = array.flags.c_contiguous and array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
+    return array if plain else np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def _vectors_in(column: Column) -> list[np.ndarray] | None:
@@ -76,6 +80,9 @@ def pack(batch: ColumnSet) -> Parts:
         if column.kind != OBJECT:
             described.append((path, column.kind, dtype_name(values.dtype), values.shape[1:]))
             body.add_array(values)
+        elif are_large_and_alike(arrays := values.tolist()):
+            described.append((path, ARRAY, dtype_name(arrays[0].dtype), arrays[0].shape))
+            body.add(list(map(_as_buffer, arrays)), len(arrays) * arrays[0].nbytes)
         elif vectors := _vectors_in(column):
             ends = np.fromiter(itertools.accumulate(map(len, vectors)), np.int64, len(vectors))
             described.append((path, _VECTORS, vectors[0].dtype.str, (int(ends[-1]),)))

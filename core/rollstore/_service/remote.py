@@ -30,7 +30,7 @@ from rollstore._storage.backend import Sharing
 class RemoteEngine(Engine):
     """Any call may run twice, so each is made safe to repeat."""
 
-    does_io = True
+    does_io = stacks_as_it_sends = True
     sharing: Sharing = "network"
 
     def __init__(

@@ -71,7 +71,7 @@ def advance(write: Steps[np.ndarray]) -> list[int] | None:
 
 
 class Handles:
-    """Through a server they are ordinary handles on the real clock, and only `open` and `as_async` may be used."""
+    """Remote ones are ordinary handles on the real clock, and only `open` and `as_async` may be used."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch

@@ -58,7 +58,7 @@ def test_goals_come_from_the_episode_although_its_start_was_evicted(
 def test_only_finished_episodes_are_drawn():
     buffer = rollstore.open()
     write_episodes(buffer, ended=False)
-    with pytest.raises(rollstore.WaitTimeoutError):
+    with pytest.raises(rollstore.WaitTimeoutError, match="episodes that have ended"):
         buffer.sample(1, unit=Hindsight(reward_of), timeout=0)
     write_episodes(buffer, length=1, envs=1)
     assert set(buffer.sample(500, unit=Hindsight(reward_of), seed=0).ids) == {*range(0, 12, 2), 12}
@@ -80,7 +80,7 @@ def test_functions_get_the_infos_and_may_end_the_step():
 
 def test_a_seed_decides_the_goals_of_a_unit_from_config():
     unit = {
-        "class": "rollstore_contrib.hindsight:Hindsight",
+        "class": "hindsight",
         "args": {"compute_reward": f"{__name__}:reward_of"},
     }
     buffer = rollstore.open()

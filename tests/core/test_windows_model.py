@@ -41,6 +41,7 @@ WINDOWS = st.builds(
 @pytest.fixture(autouse=True)
 def small_tables(monkeypatch):
     monkeypatch.setattr("rollstore._tables.table._MIN_ROWS", 4)
+    monkeypatch.setattr("rollstore._tables.links._LEAST_GUESSED", 3)
 
 
 class Model:
@@ -218,3 +219,30 @@ def test_episodes_stay_right_through_a_long_run_with_reads_at_any_distance(seed)
             for a, last in zip(b.ids, b["n"][:, 0], strict=True)
         }
         assert found == {anchor: last for anchor, last in lasts.items() if model.ends[last]}
+
+
+@pytest.mark.parametrize("even", [True, False])
+def test_long_slices_match_the_model_whether_or_not_the_environments_step_together(even):
+    rng, model, unit = np.random.default_rng(0), Model(150), Slices(9, pad=True, burn_in=7, priority="max")
+    buffer = rollstore.open(capacity=150, on_full="evict")
+    for turn in range(120):
+        keys = [key for key in range(3) if even or rng.random() < 0.9] or [0]
+        buffer.write(
+            model.write([(key, "T" if rng.random() < 0.05 else ".") for key in keys]),
+            episode=keys,
+            priority=1,
+        )
+        changed = model.stored[-20 :: rng.integers(1, 4)] if turn % 2 else []
+        for step in changed:
+            model.priority[step] = float(rng.integers(50))
+        buffer.update_priorities(changed, [model.priority[step] for step in changed])
+        if turn % 10 == 9:
+            buffer.delete([model.stored.pop(rng.integers(len(model.stored)))])
+        if turn % 3 == 0 and (windows := model.windows(range(-7, 9), unit)):
+            score = {a: max(model.priority[step] for step, _ in steps[7:]) for a, steps in windows.items()}
+            ranked = {
+                anchor: windows[anchor] for anchor in sorted(windows, key=lambda anchor: -score[anchor])
+            }
+            assert read_all(buffer, unit, len(ranked), HighestPriority()).step_ids.tolist() == step_ids(
+                ranked
+            )

@@ -129,6 +129,7 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
         "an episode counts only if it has lost no step, and has ended at 'terminated' or 'truncated'": (
             noun == "episodes" and status.size and status.has_episodes
         ),
+        read.unit.condition(): status.size and status.has_episodes,
         f"{status.leased} records are leased": status.leased,
         f"{status.delayed} records are delayed": status.delayed,
         f"{status.waiting} records wait for fields": status.waiting,
@@ -138,5 +139,5 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
         f"counting from version {read.min_version}": read.min_version is not None,
         f"{status.waiting_writes} writes wait for room": status.waiting_writes,
     }
-    detail = "; ".join(note for note, holds in notes.items() if holds)
+    detail = "; ".join(note for note, holds in notes.items() if note and holds)
     return f"{name!r} had {status.available} of {read.n} {noun} {when}{f' ({detail})' if detail else ''}."

@@ -45,6 +45,10 @@ class Unit(msgspec.Struct, frozen=True):
     noun: ClassVar[str] = "records"
     leased_as: ClassVar[UnitName | None] = "records"  # None where units overlap
 
+    def condition(self) -> str | None:
+        """What a reader that finds too few units may have overlooked."""
+        return None
+
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         """`usable` passes the records that a unit may show, besides those that it uses up."""
         assert self.leased_as is not None
@@ -76,6 +80,7 @@ def is_of_the_last_step(name: str) -> bool:
     return name in END_FLAGS or name == "next" or name.startswith("next_")
 
 
+NEEDS_PAD = "episodes that are too short count only with pad=True"
 FLAGS_ONLY = Matching(may_mark_an_end)
 _OF_EVERY_STEP = Matching(lambda name: name == "reward" or may_mark_an_end(name))
 
@@ -191,6 +196,9 @@ class Windows(Unit, frozen=True):
     length: int
     noun: ClassVar[str] = "slices"
     leased_as: ClassVar[UnitName | None] = None
+
+    def condition(self) -> str | None:
+        return NEEDS_PAD
 
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return WindowSelection(records, filter, self.length, may_shorten=False, usable=usable)

@@ -1,5 +1,6 @@
 """Units that load chosen steps around their anchor: padded slices, windows, and those of plugins."""
 
+from collections.abc import Hashable
 from typing import ClassVar, Literal
 
 import msgspec
@@ -11,9 +12,19 @@ from rollstore._format.state.selections import Filter, Mask, Selection
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import Columns, dense
 from rollstore._records.projection import Fields, projected, top_level
-from rollstore._selection.units import FLAGS_ONLY, Gather, Unit, folded, refuse_crossing, with_flags
-from rollstore._tables.indexes import PRESENCE, PRIORITY
+from rollstore._selection.units import (
+    FLAGS_ONLY,
+    NEEDS_PAD,
+    Gather,
+    Unit,
+    folded,
+    refuse_crossing,
+    with_flags,
+)
+from rollstore._tables.indexes import PRESENCE, PRIORITY, T
+from rollstore._tables.links import distinct
 from rollstore._tables.table import TableColumn
+from rollstore._tables.trees import SumTree
 
 Place = int | str
 """An offset from the anchor, or one of NAMED_PLACES."""
@@ -42,13 +53,15 @@ class SpanSelection(Selection):
         super().__init__(records, filter)
         self.shape = anchors
         self._anchors, self.usable = anchors, usable
+        self._known: SumTree | None = None
 
-    def span(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def span(self, rows: np.ndarray, from_anchor: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the windows as [steps, n], and a mask of those that are not padding."""
         episodes, anchors = self.records.episodes, self._anchors
         if not (anchors.before or anchors.after):
             return rows[None], np.ones((1, len(rows)), bool)
-        sides = [episodes.earlier(rows, anchors.before + 1), episodes.windows(rows, anchors.after + 1)]
+        before = 0 if from_anchor else anchors.before
+        sides = [episodes.earlier(rows, before + 1), episodes.windows(rows, anchors.after + 1)]
         if anchors.pad == "always":
             sides = [self._up_to_a_gap(side) for side in sides]
         earlier, later = sides
@@ -61,6 +74,18 @@ class SpanSelection(Selection):
         return np.where(there, steps, steps[reached, np.arange(steps.shape[1])])
 
     def eligible(self, rows: np.ndarray) -> np.ndarray:
+        return self._check(rows) if self._known is None else self._known.leaves[rows] > 0
+
+    def tree(self, kind: type[T], name: Hashable, depends_on: int, score: Mask) -> T:
+        """Priorities change far more often than steps come and go, so other indexes ask that of the ranks."""
+        if name != "ranks" and (self._anchors.before or self._anchors.after):
+            self._known = self.ranks()
+        try:
+            return super().tree(kind, name, depends_on, score)
+        finally:
+            self._known = None
+
+    def _check(self, rows: np.ndarray) -> np.ndarray:
         episodes, anchors = self.records.episodes, self._anchors
         mask = self.filter.wanted(rows)
         if anchors.stride > 1:
@@ -86,12 +111,12 @@ class SpanSelection(Selection):
             found.append(episodes.with_earlier(rows, anchors.after))
         if anchors.before:
             found.append(episodes.with_later(rows, anchors.before))
-        return found[0] if len(found) == 1 else np.unique(np.concatenate(found))
+        return found[0] if len(found) == 1 else distinct(np.concatenate(found))
 
     def combine(self, column: TableColumn, anchors: np.ndarray, how: np.ufunc) -> np.ndarray:
         if column is not self.records.priority or column.values is None or self._anchors.priority == "first":
             return column[anchors]
-        steps, real = (each[self._anchors.before :] for each in self.span(anchors))
+        steps, real = self.span(anchors, from_anchor=True)
         if self._anchors.priority == "max":
             return column[steps].max(axis=0)  # type: ignore[no-any-return]
         # One step after another, since the order in which `sum` adds depends on the number of anchors.
@@ -116,6 +141,11 @@ class Steps(Unit, frozen=True):
     seeded: bool  # whether the caller needs a seed for code of its own
     noun: ClassVar[str] = "windows"
     leased_as: ClassVar[UnitName | None] = None
+
+    def condition(self) -> str | None:
+        if self.anchors.finished:
+            return "only steps of episodes that have ended at 'terminated' or 'truncated' count"
+        return NEEDS_PAD if self.anchors.pad == "never" and self.anchors.after else None
 
     def select(self, records: Records, filter: Filter, usable: Mask) -> Selection:
         return SpanSelection(records, filter, self.anchors, usable)

@@ -9,6 +9,7 @@ from rollstore._format.entries_2 import FOLLOWS_GAP, STARTS_EPISODE
 from rollstore._format.state.open_episodes import CLOSED, Keys, OpenEpisodes
 from rollstore._format.state.step_lists import StepLists
 from rollstore._tables.indexes import PRESENCE, Indexes
+from rollstore._tables.links import walk, within
 from rollstore._tables.table import GONE, NO_ROWS, Rows, Table
 
 NO_EPISODE = -1
@@ -171,42 +172,24 @@ class EpisodeLinks:
             return rows
         return np.where(has_episode, self._table.find(self._stored.ids.take(places, mode="clip")), rows)
 
-    def earlier(self, rows: np.ndarray, length: int) -> np.ndarray:
-        """Like `windows`, but backwards. The first step of an episode repeats."""
-        steps = np.empty((length, len(rows)), np.int64)
-        steps[0] = rows
-        for offset in range(1, length):
-            previous = self.previous[rows]
-            rows = steps[offset] = np.where(previous == _STARTS_HERE, rows, self._table.find(previous))
-        return steps
-
     def windows(self, rows: np.ndarray, length: int) -> np.ndarray:
         """Rows of `length` steps from each row on, as [length, n].
 
         The last step of an episode repeats. A step that has left or is yet to come is GONE.
         """
-        steps = np.empty((length, len(rows)), np.int64)
-        steps[0] = rows
-        for offset in range(1, length):
-            following = self.following[rows]
-            rows = steps[offset] = np.where(following == _ENDS_HERE, rows, self._table.find(following))
-        return steps
+        return walk(self._table, self.following, _ENDS_HERE, rows, length)
+
+    def earlier(self, rows: np.ndarray, length: int) -> np.ndarray:
+        """Like `windows`, but backwards. The first step of an episode repeats."""
+        return walk(self._table, self.previous, _STARTS_HERE, rows, length)
 
     def with_earlier(self, rows: np.ndarray, distance: int) -> np.ndarray:
         """These rows and the steps up to `distance` before them."""
-        found = [rows]
-        for _ in range(distance):
-            rows = self._table.find_living(self.previous[rows])
-            found.append(rows)
-        return np.unique(np.concatenate(found))
+        return within(self._table, self.previous, _STARTS_HERE, rows, distance)
 
     def with_later(self, rows: np.ndarray, distance: int) -> np.ndarray:
         """These rows and the steps up to `distance` after them."""
-        found = [rows]
-        for _ in range(distance):
-            rows = self._table.find_living(self.following[rows])
-            found.append(rows)
-        return np.unique(np.concatenate(found))
+        return within(self._table, self.following, _ENDS_HERE, rows, distance)
 
 
 def _counted_on(numbers: np.ndarray, known: np.ndarray) -> np.ndarray:

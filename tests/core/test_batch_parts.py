@@ -39,6 +39,10 @@ def test_split_keeps_units_whole_and_finds_the_even_split_that_greed_misses():
     ]
 
 
+def test_split_deals_out_single_records_if_units_need_not_stay_whole():
+    assert lengths_in(groups_of([5, 1, 4], [2]).split(2, whole_units=False)) == [[5, 1], [4, 2]]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_split_of_lognormal_lengths_is_within_a_hundredth_of_the_mean(seed):
     lengths = np.random.default_rng(seed).lognormal(6, 1, 256).astype(int) + 1

@@ -238,12 +238,16 @@ class Batch:
             units.append(self._as_part(batch_of(unit)))
         return units
 
-    def split(self, parts: int, balance: str | None = "tokens") -> "list[Batch]":
+    def split(self, parts: int, balance: str | None = "tokens", *, whole_units: bool = True) -> "list[Batch]":
         """Exactly `parts` batches with nearly equal total length of the field `balance`; units stay whole.
 
         With None they have nearly equally many records. A part is empty only if there are too few units.
+        `whole_units=False` deals out single records, which is more even where there are few units.
         """
-        parts, sizes = whole_number("parts", parts), np.diff(self.offsets)
+        parts, sizes = (
+            whole_number("parts", parts),
+            np.diff(self.offsets if whole_units else range(len(self) + 1)),
+        )
         lengths = np.ones(len(self)) if balance is None else self._lengths_to_count(balance)
         totals = np.bincount(np.repeat(np.arange(len(sizes)), sizes), lengths, len(sizes))
         owners = np.repeat(dividing.balanced(totals, parts), sizes)

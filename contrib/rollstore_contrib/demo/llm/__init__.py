@@ -1,0 +1,1 @@
+"""Asynchronous GRPO on a small language model: `rollstore demo --llm`."""

@@ -154,7 +154,7 @@ def test_tcp_carries_threads_and_coroutines(serve, open_at):
 
     assert np.array_equal(asyncio.run(take())["obs"][0], np.arange(1_000_000))
     assert buffer.sharing == "network"
-    assert "odd" not in repr(buffer)
+    assert "odd" not in repr(buffer) + repr(make_config("rollstore://odd-key-without-a-colon@host:1", {}))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,9 @@ def test_the_command_prints_its_url_and_stops_cleanly_at_sigterm(tmp_path, place
         assert numbers(direct.take(2)) == [0, 1]
 
 
-def test_a_child_server_ends_with_a_parent_that_is_killed():
+def test_a_child_server_starts_in_a_deep_folder_and_ends_with_a_parent_that_is_killed(tmp_path, monkeypatch):
+    (deep := tmp_path / ("deep" * 30)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(deep))
     program = "import os, rollstore; print(rollstore.serve().url, flush=True); os.kill(os.getpid(), 9)"
     url = subprocess.run(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, timeout=60

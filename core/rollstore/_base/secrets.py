@@ -16,8 +16,8 @@ _IN_A_URL = [
         r"(://[^:/]*:)(.*)(?=@)",
         # The same without "://", or with a part of it.
         r"^(\s*(?:[\w+.-]*[:;]?[/\\]{1,3})?[^:/\\]*:)(?!/)(.*)(?=@)",
-        # Redis has no need of a user, so people leave out the colon too.
-        r"^(\s*rediss?://)([^:]*)(?=@)",
+        # Redis and a server have no need of a user, so people leave out the colon too.
+        r"^(\s*(?:rediss?|rollstore)://)([^:]*)(?=@)",
         # Without the "@", the password stands where a port, or the placeholder for one, should.
         r"^(\s*[\w+.-]+://[^:/@\[]*:)(?!(?:\d*|[$<{]*port[>}]?)(?:[/?,#]|\s*$))([^@]*)$",
         # A parameter, up to the next one.

@@ -72,9 +72,14 @@ def unix_endpoint(path: str) -> Endpoint:
     return Endpoint(file)
 
 
+def folder_for_sockets() -> str:
+    """The temporary folder, unless its name leaves no room in a socket's path, as a job scheduler's may."""
+    return folder if len(os.fsencode(folder := tempfile.gettempdir())) <= 60 else "/tmp"
+
+
 def usual_endpoint(storage: str) -> Endpoint:
     """The same for each start on one storage, so that clients find a server that has restarted."""
-    folder = os.path.join(tempfile.gettempdir(), f"rollstore-{os.getuid()}")
+    folder = os.path.join(folder_for_sockets(), f"rollstore-{os.getuid()}")
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     found = os.lstat(folder)

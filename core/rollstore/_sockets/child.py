@@ -52,7 +52,9 @@ class ServerProcess:
 
     def __init__(self, config: StorageConfig, listen: str | None, most_bytes: int) -> None:
         endpoint = None if listen is None else address.parse(listen)
-        self._folder = tempfile.mkdtemp(prefix="rollstore-") if endpoint is None else None
+        self._folder = (
+            tempfile.mkdtemp("", "rollstore-", address.folder_for_sockets()) if endpoint is None else None
+        )
         self._owner = os.getpid()
         # In a session of its own, so that after Ctrl-C the program can still close its handles.
         self._child = subprocess.Popen(

@@ -82,6 +82,21 @@ def per_call(action, calls, check=None, finish=None):
     return run
 
 
+def cpu_per_call(action, calls, check=None):
+    """Like `per_call`, in CPU time."""
+
+    def run():
+        start = time.process_time()
+        for _ in range(calls):
+            result = action()
+        elapsed = time.process_time() - start
+        if check:
+            check(result)
+        return elapsed / calls * 1e6
+
+    return run
+
+
 def attempt(makers):
     """Build the peers that can run here, and say why the others cannot."""
     made, failures = {}, {}

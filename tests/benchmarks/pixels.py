@@ -1,32 +1,18 @@
 """Shared frames, compression, and samples beyond the cache."""
 
 import itertools
-import time
 
 import numpy as np
 import psutil
 
 import rollstore
 from rollstore import Batch
-from tests.benchmarks.measuring import ROLLSTORE, Row, compare, compare_costs, in_new_process
+from tests.benchmarks.measuring import ROLLSTORE, Row, compare, compare_costs, cpu_per_call, in_new_process
 from tests.benchmarks.workloads import check_columns
 
 FRAME_BYTES = 84 * 84
 PLAYED, STEPS = 6_000, 50_000
 RECORDS = 200_000
-
-
-def cpu_per_call(action, calls, check=None):
-    def run():
-        start = time.process_time()
-        for _ in range(calls):
-            result = action()
-        spent = time.process_time() - start
-        if check:
-            check(result)
-        return spent / calls * 1e6
-
-    return run
 
 
 def pong():

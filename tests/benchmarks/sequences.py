@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 
 import numpy as np
 import psutil
@@ -11,24 +10,11 @@ import rollstore
 from rollstore import Batch
 from rollstore.units import Slices, Window
 from rollstore_contrib.hindsight import Hindsight
-from tests.benchmarks.measuring import ROLLSTORE, Row, attempt, compare, compare_costs
+from tests.benchmarks.measuring import ROLLSTORE, Row, attempt, compare, compare_costs, cpu_per_call
 from tests.benchmarks.workloads import small
 
 ENVIRONMENTS, EPISODE = 4096, 50
 IMAGE = (224, 224, 3)
-
-
-def cpu_per_call(action, calls, check=None):
-    def run():
-        start = time.process_time()
-        for _ in range(calls):
-            result = action()
-        elapsed = time.process_time() - start
-        if check:
-            check(result)
-        return elapsed / calls * 1e6
-
-    return run
 
 
 def vector_writes(url, label, capacity, calls, rounds):

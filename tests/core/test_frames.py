@@ -18,6 +18,7 @@ from rollstore._payloads import frame_pool
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import ARRAY, Column, objects
 from rollstore._records.frames import Form, Framed
+from rollstore.units import Window
 from tests.core.test_row_reads import Watch
 from tests.core.test_updates import run
 from tests.support.helpers import assert_same, open_as
@@ -122,6 +123,16 @@ def test_frames_that_are_left_out_are_not_read(open_sqlite):
     buffer.update(range(50), {"reward": [2.0] * 50})
     assert buffer.take(100, fields=["reward"])["reward"].tolist() == [2] * 50 + [1] * 50
     assert watch.bytes < 30_000
+
+
+def test_a_window_of_one_image_and_many_actions_reads_one_image(open_sqlite):
+    buffer = open_sqlite(frames={"obs": 0}, cache_bytes=0, seed=0)
+    written = [step | {"action": n, "terminated": n == 299} for n, step in enumerate(steps(300))]
+    buffer.write(written, episode=0)
+    watch = Watch(buffer)
+    batch = buffer.sample(4, unit=Window({"obs": [0], "action": range(50)}))
+    assert_same(list(batch["obs"][:, 0]), [written[n]["obs"] for n in batch.ids])
+    assert not watch.loads and watch.bytes < 4 * 2 * written[0]["obs"].nbytes
 
 
 def test_repacking_and_snapshots_keep_frames_shared(open_sqlite, tmp_path, opened, monkeypatch):

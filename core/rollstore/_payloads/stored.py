@@ -17,7 +17,7 @@ from rollstore._payloads.chunk_loading import RECENT_CHUNKS, ChunkLoader, Loaded
 from rollstore._payloads.chunking import Located, locate, needed_sizes
 from rollstore._payloads.interface import Payloads
 from rollstore._payloads.row_reading import FEW, RowReader, Wanted
-from rollstore._records.column_set import ColumnSet
+from rollstore._records.column_set import ColumnSet, Matching
 from rollstore._storage.backend import Backend
 from rollstore._storage.caller import Caller
 from rollstore._storage.chunk import Chunk
@@ -131,9 +131,10 @@ class StoredPayloads(Payloads):
     ) -> Iterator[tuple[np.ndarray, ColumnSet]]:
         """Indices among the rows, with their records, for those that are better read without their chunks."""
         state, framing = self._state, self._state.settings.framing
-        skips_frames = bool(
-            layer is None and state.settings.frames and framing and not framing.shares_any(fields)
-        )
+        skips_frames = False
+        if layer is None and fields is not None and framing and state.settings.frames:
+            # Units ask for "next" in case it holds flags. If it holds frames too, ranges serve as well.
+            skips_frames = not framing.shares_any(Matching(lambda name: name != "next" and name in fields))
         # A read in order soon needs the rest of its chunks, and so does a cache that has room.
         if not (keep or skips_frames) and (len(rows) <= RECENT_CHUNKS or isinstance(as_run(rows), slice)):
             return

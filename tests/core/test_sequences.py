@@ -104,7 +104,10 @@ def test_a_window_loads_each_field_only_at_its_offsets(loads):
     assert (loads["image"], loads["n"], "state" in loads) == (3, 150, False)
 
 
-@pytest.mark.parametrize("unit", [Slices(3, pad=True), Window({"n": [-2]}), Window({"n": [2]}, pad="always")])
+@pytest.mark.parametrize(
+    "unit",
+    [Slices(3, pad=True), Window({"n": [-2]}), Window({"n": ["later"]}), Window({"n": [2]}, pad="always")],
+)
 def test_no_window_runs_past_a_flag_of_another_name(unit):
     buffer = rollstore.open()
     buffer.write([{"n": n, "done": n == 1} for n in range(4)], episode=0)

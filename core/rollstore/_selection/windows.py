@@ -11,6 +11,7 @@ from rollstore._format.state.records import Records
 from rollstore._format.state.selections import Filter, Mask, Selection
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.columns import Columns, dense
+from rollstore._records.flags import unread_flags
 from rollstore._records.projection import Fields, projected, top_level
 from rollstore._selection.units import (
     FLAGS_ONLY,
@@ -157,6 +158,10 @@ class Steps(Unit, frozen=True):
         span, real_span = selection.span(rows)
         steps, real = self._at_places(selection, rows, span, real_span, rng)
         columns: Columns = projected(gather(rows, top_level(fields)), fields).columns if self.flat else {}
+        if any(isinstance(place, str) for place in self.places):
+            is_whole = self.flat and fields is None
+            own = ColumnSet(columns, len(rows)) if is_whole else gather(rows, FLAGS_ONLY)
+            _refuse_other_ends(selection, rows, own, gather)
         checked = len(span) == 1
         for load in self.loads:
             at = steps.take(load.indices, 1)
@@ -196,6 +201,14 @@ class Steps(Unit, frozen=True):
                 real[index] = selection.usable(found)
                 steps[index] = np.where(real[index], found, rows)
         return steps.T, real.T
+
+
+def _refuse_other_ends(selection: SpanSelection, rows: np.ndarray, own: ColumnSet, gather: Gather) -> None:
+    """The steps on the way to a named place are not loaded, so check that no anchor is an unread end."""
+    if unread_flags(own):
+        pairs = selection.records.episodes.windows(rows, 2)
+        pairs[1] = np.where(selection.usable(pairs[1]), pairs[1], rows)
+        _refuse_crossing(gather(pairs.T.reshape(-1), FLAGS_ONLY), pairs)
 
 
 def _refuse_crossing(steps: ColumnSet, span: np.ndarray) -> None:

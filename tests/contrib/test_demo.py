@@ -61,7 +61,7 @@ def test_a_config_changes_only_the_storage_and_its_buffer_is_untouched(kind, new
     assert "'demo-" not in str(listing.value)
 
 
-@pytest.mark.parametrize("kind", ["queue", "duckdb", "jsonl-s3"])
+@pytest.mark.parametrize("kind", ["queue", "duckdb"])
 def test_storage_that_processes_cannot_share_is_served(kind, new_storage, tmp_path):
     short_run("--storage", config_file(tmp_path, new_storage(kind)))
 

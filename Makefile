@@ -43,8 +43,9 @@ test-libraries: $(LIBRARIES_VENV)/.libraries
 	OMP_NUM_THREADS=1 $(LIBRARIES_VENV)/bin/python -m pytest tests/contrib/data/libraries
 
 # The plug-ins under TransferQueue, verl, Trinity-RFT 0.6 and TRL, and under slime if SLIME_CHECKOUT names a clone.
+# Each of their processes would compile PyTorch anew if it could not keep the bytecode.
 test-frameworks: $(FRAMEWORKS_VENV)/.frameworks
-	OMP_NUM_THREADS=1 $(FRAMEWORKS_VENV)/bin/python -m pytest tests/contrib/frameworks
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(FRAMEWORKS_VENV)/bin/python -m pytest tests/contrib/frameworks
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

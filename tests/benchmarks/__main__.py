@@ -13,6 +13,7 @@ PARTS = [
     "replay",
     "queues",
     "through_ray",
+    "pipelines",
     "serving",
     "memory",
     "importing",

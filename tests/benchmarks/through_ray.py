@@ -8,6 +8,7 @@ import rollstore
 from tests.benchmarks.measuring import ROLLSTORE, Row, attempt, compare
 from tests.benchmarks.workloads import check_long, long
 from tests.support.ray_cluster import ray_cluster
+from tests.support.transfer_queue_ports import probe_on_loopback
 
 RECORDS, BATCH = 1024, 64
 ACTOR_BUDGET = 100  # µs for a record
@@ -100,6 +101,7 @@ def _transfer_queue():
     import transfer_queue
     from tensordict import NonTensorStack, TensorDict
 
+    probe_on_loopback()
     transfer_queue.init()
     client, arrays = transfer_queue.get_client(), ("tokens", "logprobs", "mask")
 

@@ -18,6 +18,10 @@ NUMBER, TOKENS = "prompt_number", "input_ids"
 _FIELDS = [field.name for field in dataclasses.fields(RolloutSample) if field.name != "group_id"]
 
 
+def _unread(buffer: Buffer) -> int:
+    return int(buffer.stats()["subscriptions"]["default"]["ready"])
+
+
 class _Sink:
     """Stores a group in one write. A group that TRL dropped is a record with only its number."""
 
@@ -25,6 +29,9 @@ class _Sink:
         self._buffer, self._first_prompt, self._version = buffer, first_prompt, version
         self._samples: list[Any] = []
         self.group_size = 0
+
+    def qsize(self) -> int:
+        return _unread(self._buffer)
 
     def put_nowait(self, item: Any) -> None:
         parent = multiprocessing.parent_process()
@@ -106,7 +113,7 @@ class RolloutQueue:
         return RolloutSample(group_id=number - self.first_prompt, **record)
 
     def qsize(self) -> int:
-        return int(self._buffer.stats()["subscriptions"]["default"]["ready"])
+        return _unread(self._buffer)
 
     def end_batch(self) -> None:
         """TRL ends a batch when a sample does not fit, so the last one read belongs to the next."""

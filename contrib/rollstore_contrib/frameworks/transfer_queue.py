@@ -5,11 +5,11 @@ A sample is one record, which carries the controller's index for it. Later puts 
 
 import asyncio
 import contextlib
-import os
 import pickle
 import secrets
 import tempfile
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -28,7 +28,7 @@ from rollstore_contrib.frameworks._values import Values
 _BACKEND = "Rollstore"
 _NAMESPACE = _NAME = "transfer_queue"
 _INDEX, _RUN = "_tq_index", "_tq_run"
-_SNAPSHOT = "rollstore.snapshot"
+_SNAPSHOT, _SAVED_RUN = "rollstore.snapshot", "rollstore.run"
 _RECORDS_A_COPY = 256
 
 _started: dict[str, Buffer] = {}  # by run, in the process that called `init` first
@@ -55,8 +55,11 @@ def _start(conf: Any) -> _Run:
     allow_pickle = settings.pop("allow_pickle", False)
     if not isinstance(allow_pickle, bool):
         raise ConfigError(f"backend.{_BACKEND}.allow_pickle must be true or false, got {allow_pickle!r}")
-    if "ray_namespace" in settings:
-        raise ConfigError(f"backend.{_BACKEND} takes no ray_namespace: its actor runs in {_NAMESPACE!r}")
+    if refused := sorted(settings.keys() & {"indexed", "ray_namespace", "shards"}):
+        raise ConfigError(
+            f"backend.{_BACKEND} takes no {refused[0]}: it is one buffer with an index of its own, in the "
+            f"namespace {_NAMESPACE!r}"
+        )
     if in_ray := settings.setdefault("wrap_in_ray", True):
         settings["ray_namespace"] = _NAMESPACE
         # A cluster has one controller, and it is new. So an actor here was left by a job that was killed.
@@ -149,16 +152,18 @@ class _Samples:
         self._buffer.delete(ids_of(self._buffer, _INDEX, self._where(indexes)))
 
     def save(self, folder: str) -> None:
-        self._buffer.snapshot(os.path.join(folder, _SNAPSHOT))
+        self._buffer.snapshot(Path(folder, _SNAPSHOT))
+        Path(folder, _SAVED_RUN).write_text(self._run.id)
 
     def load(self, folder: str) -> None:
         """Copies the records in, because other clients have this buffer open."""
+        saved_run = Path(folder, _SAVED_RUN).read_text()
         with (
             tempfile.TemporaryDirectory() as scratch,
-            rollstore.restore(os.path.join(folder, _SNAPSHOT), os.path.join(scratch, "saved.db")) as saved,
+            rollstore.restore(Path(folder, _SNAPSHOT), Path(scratch, "saved.db")) as saved,
         ):
             self._buffer.delete(ids_of(self._buffer, _INDEX))
-            for batch in saved.scan(_RECORDS_A_COPY):
+            for batch in saved.scan(_RECORDS_A_COPY, where={_RUN: saved_run}):
                 self._buffer.write(batch.with_columns(**{_RUN: [self._run.id] * len(batch)}))
 
     def close(self) -> None:

@@ -240,6 +240,19 @@ def test_after_the_kill_of_the_job_and_its_controller_the_checkpoint_comes_back(
         stored()
 
 
+def test_in_memory_the_kill_of_the_storage_actor_is_an_error(cluster):
+    tq.init(OmegaConf.create({"backend": {"storage_backend": "Rollstore"}}))
+    try:
+        put(1)
+        assert_holds(1)
+        ray.kill(ray.get_actor("rollstore:transfer_queue", "transfer_queue"), no_restart=False)
+        with pytest.raises(rollstore.BackendError, match="lost"):
+            while True:  # Ray kills it a moment later
+                assert_holds(1)
+    finally:
+        close()
+
+
 def test_another_program_s_buffer_is_refused_and_left_whole(cluster, tmp_path):
     with rollstore.open(tmp_path / "mine.db", name="mine") as mine:
         mine.write({"n": 1})

@@ -1,6 +1,8 @@
 """Trinity-RFT 0.6.0's plugin loader, experience pipeline, sample strategies and saved state, on real Ray."""
 
 import asyncio
+import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -170,6 +172,26 @@ def test_two_marks_are_kept_and_what_another_run_made_is_not_discarded(storage, 
         reader.load_state_dict(states[1])
         assert "no mark" in caplog.text
         assert await rewards(reader) == [8, 9]
+
+    asyncio.run(run())
+
+
+def test_the_reader_waits_for_an_explorer_that_was_killed_to_come_back(storage):
+    settings = {"path": storage.path, "name": storage.name, "lease_seconds": 0.2}
+    explorer = f"import os, rollstore; buffer = rollstore.open({settings}); buffer.acquire(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", explorer], check=True)
+
+    async def run():
+        writer = Writer(storage)
+        await writer.write(experiences([0], 0))
+        reading = asyncio.create_task(rewards(Reader(storage)))
+        with rollstore.open(settings) as buffer:
+            while buffer.stats()["stream"] != "lost":
+                await asyncio.sleep(0.05)
+        await asyncio.sleep(0.2)
+        await writer.acquire()
+        await writer.write(experiences([1], 0))
+        assert await reading == [0, 1]
 
     asyncio.run(run())
 

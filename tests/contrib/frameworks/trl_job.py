@@ -19,9 +19,10 @@ from transformers import PreTrainedTokenizerFast, Qwen2Config, Qwen2ForCausalLM,
 from trl import AsyncGRPOConfig
 from trl.trainer import async_grpo_trainer as theirs
 
+import rollstore
 from rollstore_contrib.frameworks.trl import AsyncGRPOTrainer
 
-PROMPTS, GENERATIONS, DROPPED = 20, 4, (2, 7)
+PROMPTS, GENERATIONS, DROPPED = 30, 4, (2, 7, 16)
 
 
 def tokenizer():
@@ -61,7 +62,7 @@ class Trainer(AsyncGRPOTrainer):
             elif position == 2:
                 samples.append([number, name, token])
         with open(self.log_file, "a") as file:
-            print(json.dumps({"step": self.state.global_step + 1, "samples": samples}), file=file)
+            print(json.dumps([self.state.global_step + 1, self.model_version, samples]), file=file)
         return sum(parameter.square().sum() for parameter in model.parameters())
 
 
@@ -70,8 +71,11 @@ class Killer(TrainerCallback):
         self.step = step
 
     def on_step_end(self, args, state, control, **_):
-        time.sleep(0.2)  # so that the worker runs ahead, as it does beside a real model
+        time.sleep(0.1)  # so that the worker runs ahead, as it does beside a real model
         if state.global_step == self.step:
+            buffer = rollstore.open(Path(args.output_dir, "rollouts.db"), name="trl")
+            while buffer.stats()["max_version"] <= state.global_step // args.weight_sync_steps:
+                time.sleep(0.05)  # until the latest weights have made a rollout
             os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -81,17 +85,18 @@ def new_trainer(folder, killed_at=None, **arguments):
         use_cpu=True,
         bf16=False,
         report_to="none",
-        num_train_epochs=1,
+        num_train_epochs=0.25,  # so that the worker does not run ahead into a second epoch
         num_generations=GENERATIONS,
         token_budget=13,  # three samples, so batches cut through groups
         gradient_accumulation_steps=2,
         max_staleness=6,
-        save_steps=3,
+        weight_sync_steps=2,
+        save_steps=4,
         vllm_server_base_url="http://127.0.0.1:9",  # never called
     )
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = Qwen2ForCausalLM(Qwen2Config(vocab_size=2, num_hidden_layers=1, **sizes))
-    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": str(n)}] for n in range(PROMPTS)]})
+    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": str(n)}] for n in range(4 * PROMPTS)]})
     with mock.patch.multiple(
         theirs, WeightTransferClient=mock.Mock(), get_peak_flops_per_device=lambda *_: None
     ):

@@ -1,29 +1,53 @@
-"""Runs the manual's code samples: each page's `python` blocks, in order, as one program."""
+"""Runs the manual's examples. tests/support/manual.py says which test runs which block."""
 
 import doctest
 import importlib
 import re
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+from tests.support import manual
+
+BLOCKS = [block for page in manual.PAGES for block in manual.all_blocks(page)]
 
 
-def program_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
-
-
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if program_of(page)]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({block.page for block in BLOCKS if block.language == "python"}))
 def test_samples_run(page, tmp_path):
-    (tmp_path / "samples.py").write_text(program_of(page))
+    (tmp_path / "samples.py").write_text("\n".join(manual.blocks(page, "python")))
     result = subprocess.run([sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def named_in_the_manual(pattern):
+    found = {
+        (page, name.strip())
+        for page, path in manual.PAGES.items()
+        for names in re.findall(pattern, path.read_text(), re.MULTILINE)
+        for name in names.split(",")
+    }
+    assert found
+    return found
+
+
+def test_every_extra_exists():
+    project = tomllib.loads((manual.ROOT / "pyproject.toml").read_text())["project"]
+    extras = named_in_the_manual(r"""["'](?:\.|rollstore)\[([\w, -]+)\]""")
+    assert [(page, extra) for page, extra in extras if extra not in project["optional-dependencies"]] == []
+
+
+def test_every_make_target_exists():
+    targets = re.findall(r"^([\w-]+):", (manual.ROOT / "Makefile").read_text(), re.MULTILINE)
+    named = named_in_the_manual(r"`make ([a-z-]+)") | {
+        (block.page, target)
+        for block in BLOCKS
+        if block.language in ("sh", "console")
+        for command in manual.commands_of(block)
+        for target in re.findall(r"^make ([a-z-]+)", command)
+    }
+    assert [(page, target) for page, target in named if target not in targets] == []
 
 
 @pytest.mark.parametrize(

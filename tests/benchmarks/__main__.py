@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,26 +28,31 @@ PARTS = [
 ]
 
 
+def measure(part, rounds, update_docs):
+    keep_on_loopback()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = list(importlib.import_module(f"tests.benchmarks.{part}").run(Path(folder), rounds))
+    print(report.table(rows), end="\n\n", flush=True)
+    if update_docs:
+        report.update_docs(part, rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description="Measure Rollstore beside its peers.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--update-docs", action="store_true", help="rewrite the table and plot in the manual")
+    parser.add_argument("--update-docs", action="store_true", help="rewrite those tables in the manual")
     arguments = parser.parse_args()
-    if arguments.update_docs and arguments.only != PARTS:
-        parser.error("the manual's figures come from one whole run")
-    keep_on_loopback()
-    rows = []
-    for part in arguments.only:
-        with tempfile.TemporaryDirectory() as folder:
-            found = list(
-                importlib.import_module(f"tests.benchmarks.{part}").run(Path(folder), arguments.rounds)
-            )
-        print(report.table(found), end="\n\n", flush=True)
-        rows += found
+    if len(arguments.only) == 1:
+        measure(arguments.only[0], arguments.rounds, arguments.update_docs)
+        return
+    # A process for each part, so that none inherits another's memory or threads, or ends with its failure.
+    command = [sys.executable, "-m", "tests.benchmarks", f"--rounds={arguments.rounds}"]
+    command += ["--update-docs"] * arguments.update_docs
+    failed = [part for part in arguments.only if subprocess.run([*command, "--only", part]).returncode]
     print(report.machine())
-    if arguments.update_docs:
-        report.update_docs(rows)
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

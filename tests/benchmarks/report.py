@@ -69,8 +69,11 @@ def plot(rows, path):
     figure.savefig(path, dpi=110)
 
 
-def update_docs(rows):
-    page, mark = DOCS / "performance.md", "<!-- figures -->"
-    before, _, after = page.read_text().split(mark)
-    page.write_text(f"{before}{mark}\n{machine()}\n\n{table(rows)}\n{mark}{after}")
-    plot(rows, DOCS / "performance.png")
+def update_docs(part, rows):
+    page = DOCS / "performance.md"
+    for name, text in (("machine", machine()), (part, table(rows))):
+        mark = f"<!-- {name} -->"
+        before, _, after = page.read_text().split(mark)
+        page.write_text(f"{before}{mark}\n\n{text}\n\n{mark}{after}")
+    if part == "loops":
+        plot(rows, DOCS / "performance.png")

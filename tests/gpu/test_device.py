@@ -265,7 +265,7 @@ def test_a_write_that_waits_keeps_its_values(torch, device):
 
 
 @contextlib.contextmanager
-def failing_allocation(torch, skipped):
+def failing_allocation(torch, device, skipped):
     """PyTorch runs out of memory at one of its next allocations, and at all after it."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -273,11 +273,13 @@ def failing_allocation(torch, skipped):
         left = skipped
 
         def __torch_dispatch__(self, call, types, arguments=(), keywords=None):
-            if not call.is_view and not call._schema.is_mutable and "record_stream" not in str(call):
+            result = call(*arguments, **keywords or {})
+            is_new = torch.is_tensor(result) and not call.is_view and not call._schema.is_mutable
+            if is_new and result.device.type == device:
                 self.left -= 1
                 if self.left < 0:
                     raise torch.OutOfMemoryError("CUDA out of memory")
-            return call(*arguments, **keywords or {})
+            return result
 
     with Failing() as mode:
         yield mode
@@ -306,7 +308,7 @@ def test_running_out_of_memory_anywhere_loses_nothing(torch, device, frames, cha
         ours, plain = rollstore.open(device=device, frames=frames, **settings), rollstore.open(**settings)
         leases = [each.write(Batch(first)) is None or each.lease(1) for each in (ours, plain)]
         try:
-            with failing_allocation(torch, skipped) as failing:
+            with failing_allocation(torch, device, skipped) as failing:
                 changes[change](ours, leases[0])
         except (rollstore.FullError, rollstore.BackendError) as error:
             assert "is out of memory" in str(error)
@@ -338,6 +340,7 @@ def test_a_full_gpu_refuses_writes_and_keeps_what_it_has(torch, cuda, settings):
     buffer.write({"x": np.full(1 << 18, number, np.int32)})
     assert buffer.take(number + 1).to_torch()["x"][:, -1].tolist() == list(range(number + 1))
     buffer.close()
+    gc.collect()
     assert cuda.memory_allocated() <= before
 
 
@@ -348,6 +351,17 @@ def test_calls_on_different_streams_take_effect_in_order(torch, cuda):
             cuda._sleep(50_000_000)
             buffer.write(Batch({"x": torch.full((4, 9), number, device="cuda")}))
         assert buffer.sample(8).to_torch()["x"].unique().tolist() == [number]
+
+
+@pytest.mark.parametrize("home", [None, "cuda"])
+def test_a_writer_that_flushes_by_itself_waits_for_the_callers_stream(torch, cuda, home):
+    buffer = rollstore.open(device=home)
+    with buffer.writer(max_age=0.001) as writer:
+        for number in range(1, 6):
+            with cuda.stream(cuda.Stream()):
+                cuda._sleep(200_000_000)
+                writer.write(Batch({"x": torch.full((1, 9), number, device="cuda")}))
+            assert buffer.take(1, timeout=30)["x"].tolist() == [[number] * 9]
 
 
 def test_a_sample_sees_whole_records_beside_a_writer(torch, device):

@@ -23,9 +23,12 @@ from rollstore._base.errors import (
 from rollstore._base.logs import logger
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._batches.intake import WriteOptions
+from rollstore._config.config import device_of
 from rollstore._format.state.recent_keys import own_key
 from rollstore._records.column_set import ColumnSet
+from rollstore._records.columns import keep_for_current_stream, on_host
 from rollstore._records.sizes import total_bytes
+from rollstore._records.tensors import StreamOrder
 
 _MAX_BYTES = 4 << 20
 _MAX_BYTES_WITH_FRAMES = 32 << 20  # storage shares frames only within one write
@@ -48,6 +51,9 @@ class Backlog:
         self._due = 0.0
         self._failure: RollstoreError | None = None
         self._in_doubt: tuple[int, str] | None = None  # how many writes were sent, and their key
+        # The stream that sends a write need not be the one that fills its tensors.
+        device = device_of(handle.config)
+        self._order = None if device is None else StreamOrder(device)
         self.active = False
         self._process = os.getpid()
 
@@ -90,6 +96,10 @@ class Backlog:
         if count:
             if not self._writes:
                 self._due = time.monotonic() + self._max_age
+            if self._order:
+                self._order.follow()
+            else:
+                batch.columns = on_host(batch.columns)
             self._writes.append(Prepared(batch.copy(), sizes))
             self._records, self._bytes = self._records + count, self._bytes + size
             self._closed_groups |= groups
@@ -117,8 +127,13 @@ class Backlog:
     def _send(self, count: int, timeout: float) -> Steps[None]:
         """After a cancellation or a BackendError they may have landed, so they go with the same key."""
         count, key = self._in_doubt = self._in_doubt or (count, own_key())
+        writes = list(itertools.islice(self._writes, count))
+        if self._order:
+            self._order.follow()
+            for write in writes:
+                keep_for_current_stream(write.batch.columns)
         try:
-            yield from self.handle.write(_joined(list(itertools.islice(self._writes, count))), key, timeout)
+            yield from self.handle.write(_joined(writes), key, timeout)
         except (FullError, WaitTimeoutError, RecordError, EndedError):
             self._in_doubt = None
             raise

@@ -3,9 +3,7 @@
 Applying an entry must not fail. So `put` takes the device memory that the entry will need beforehand.
 """
 
-import sys
 from collections.abc import Container
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +16,7 @@ from rollstore._payloads.device_pools import DevicePools, Overwrite
 from rollstore._payloads.memory import MemoryPayloads
 from rollstore._records import tensors
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT
+from rollstore._records.columns import OBJECT, keep_for_current_stream
 from rollstore._records.frames import Framing
 from rollstore._storage.chunk import Chunk
 from rollstore._tables.table import Rows
@@ -32,12 +30,12 @@ class DevicePayloads(MemoryPayloads):
         super().__init__(state, lends=False)
         self.device, self._pools = device, DevicePools(state.records.table, device)
         self._overwrites: list[Overwrite] = []
-        self._stream: Any = None
+        self._order = tensors.StreamOrder(device)
 
     def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
         self._discard(self._arriving)  # if the last entry was interrupted before it was applied
         self._arriving, self._overwrites = None, []
-        self._follow_stream()
+        self._order.follow()
         try:
             if isinstance(entry, Update):
                 self._prepare_update(self._state.records.table.find(entry.ids), batch)
@@ -86,15 +84,13 @@ class DevicePayloads(MemoryPayloads):
         if (batch := self._parked.pop(entry_id, None)) is None:
             batch, self._arriving = self._arriving, None
         else:
-            self._follow_stream()
-            for column in batch.columns.values():
-                if column.tensor is not None:
-                    tensors.keep_for_current_stream(column.tensor)
+            self._order.follow()
+            keep_for_current_stream(batch.columns)
         assert batch is not None
         self._pools.put(rows, batch, None, None)
 
     def fill(self, rows: Rows, batch: ColumnSet) -> None:
-        self._follow_stream()
+        self._order.follow()
         try:
             self._pools.put(rows, self._prepared(batch, batch.length, evicts=False), None, None)
         except RuntimeError as error:
@@ -117,7 +113,7 @@ class DevicePayloads(MemoryPayloads):
             self._framed.discard(prepared)
 
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
-        self._follow_stream()
+        self._order.follow()
         try:
             return super().gather(rows, fields, cache)
         except RuntimeError as error:
@@ -129,18 +125,9 @@ class DevicePayloads(MemoryPayloads):
         return None
 
     def close(self) -> None:
-        if self._stream is not None:
-            self._stream.synchronize()
+        self._order.finish()
         self._pools, self._framed = DevicePools(self._state.records.table, self.device), None
         self._parked = {}
-
-    def _follow_stream(self) -> None:
-        """Calls take effect in their order, whichever CUDA stream each is made on."""
-        if self.device.type == "cuda":
-            stream = sys.modules["torch"].cuda.current_stream(self.device)
-            if self._stream is not None and stream != self._stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
 
     def _explain(self, error: RuntimeError, kind: type[Exception], failed: str) -> None:
         if tensors.is_out_of_memory(error):

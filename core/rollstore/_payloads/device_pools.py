@@ -11,7 +11,7 @@ from rollstore._base.logs import logger
 from rollstore._payloads.pools import WHOLE_RECORD, Pool, Pools
 from rollstore._records import tensors
 from rollstore._records.column_set import ColumnSet
-from rollstore._records.columns import OBJECT, Column, Columns, DeviceColumn, moved_to
+from rollstore._records.columns import OBJECT, Columns, DeviceColumn, moved_to, on_host
 from rollstore._records.tensors import Device, Tensor
 from rollstore._tables.table import Rows, Table, as_run
 
@@ -167,10 +167,7 @@ class DevicePools(Pools):
         number, columns = self._choose(batch)
         pool = self._pools[number]
         assert isinstance(pool, DevicePool)
-        if WHOLE_RECORD in columns:
-            columns = {path: Column(column.kind, column.values) for path, column in batch.columns.items()}
-        else:
-            columns = moved_to(columns, self._device)
+        columns = on_host(batch.columns) if WHOLE_RECORD in columns else moved_to(columns, self._device)
         needed = min(pool.count + more, bound) if bound and is_firm else pool.count + more
         at_once = len(self._pools) == 1 and all(column.kind != OBJECT for column in columns.values())
         pool.reserve(needed, bound if needed <= (bound or 0) else None, at_once)

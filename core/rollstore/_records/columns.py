@@ -144,6 +144,16 @@ def moved_to(columns: Columns, device: tensors.Device) -> Columns:
     return moved
 
 
+def on_host(columns: Columns) -> Columns:
+    return {path: Column(c.kind, c.values) if c.tensor is not None else c for path, c in columns.items()}
+
+
+def keep_for_current_stream(columns: Columns) -> None:
+    for column in columns.values():
+        if column.tensor is not None:
+            tensors.keep_for_current_stream(column.tensor)
+
+
 def objects(items: Iterable[Any], count: int) -> Column:
     return Column(OBJECT, np.fromiter(items, object, count))
 

@@ -145,3 +145,23 @@ def keep_for_current_stream(tensor: Tensor) -> None:
     """PyTorch may reuse a freed tensor's memory at once, unless it knows of the streams that still use it."""
     if tensor.is_cuda:
         tensor.record_stream(sys.modules["torch"].cuda.current_stream(tensor.device))
+
+
+class StreamOrder:
+    """Makes calls take effect in their order, whichever CUDA stream each is made on."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._stream: Any = None
+
+    def follow(self) -> None:
+        """The current stream waits for the one on which this was last called."""
+        if self._device.type == "cuda":
+            stream = sys.modules["torch"].cuda.current_stream(self._device)
+            if self._stream is not None and stream != self._stream:
+                stream.wait_stream(self._stream)
+            self._stream = stream
+
+    def finish(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import signal
+import socket
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -88,13 +89,16 @@ class Handle:
     def _open_engine(self, snapshot: str | None = None) -> Engine:
         engine: Engine
         plugins = self.hooks.manager if self.hooks else None
-        if connecting.is_served(self.config):
-            engine = connecting.open_engine(self.config, snapshot, plugins)
-        elif self.config.wrap_in_ray:
-            engine = open_remote_engine(self.config, snapshot)
+        # The default stays out of `self.config`, so that a copy in another process gets a label of its own.
+        config = dataclasses.replace(
+            self.config, label=self.config.label or f"{socket.gethostname()}:{os.getpid()}"
+        )
+        if connecting.is_served(config):
+            engine = connecting.open_engine(config, snapshot, plugins)
+        elif config.wrap_in_ray:
+            engine = open_remote_engine(config, snapshot)
         else:
-            factory = find_backend(self.config.storage_type or "", plugins)
-            engine = open_engine(self.config, factory, snapshot)
+            engine = open_engine(config, find_backend(config.storage_type or "", plugins), snapshot)
         if self.hooks and self.hooks.watches_evictions:
             engine.execute(commands.ListEvictions())
         return engine

@@ -30,6 +30,7 @@ _HANDLE_SETTINGS: dict[str, Any] = {
     "name": str,
     "create": bool,
     "options": dict[str, Any],
+    "label": Annotated[str, msgspec.Meta(min_length=1, max_length=200)] | None,
     "seed": _Natural | None,
     "hooks": tuple[Any, ...],
     "cache_bytes": _Natural,
@@ -44,8 +45,8 @@ _HANDLE_SETTINGS: dict[str, Any] = {
 class StorageConfig:
     """The checked settings of one handle; docs/configuration.md says what each means.
 
-    The settings from `capacity` to `compress` are stored with the buffer. None inherits the stored value,
-    which for a new buffer is the default.
+    The settings from `capacity` to `max_lease_seconds` are stored with the buffer. None inherits the stored
+    value, which for a new buffer is the default.
     """
 
     storage_type: str | None = None
@@ -76,7 +77,9 @@ class StorageConfig:
     min_group_size: int | None = None
     frames: Mapping[str, int | None] | None = None
     compress: Literal["lz4", "zstd"] | None = None
+    max_lease_seconds: float | None = None
 
+    label: str | None = None
     seed: int | None = None
     hooks: Sequence[Any] = ()
     cache_bytes: int = 1 << 30
@@ -96,8 +99,9 @@ class StorageConfig:
         for name, value in values.items():
             object.__setattr__(self, name, value)
         limits_of(self)
-        if self.name.encode(errors="replace").decode() != self.name:
-            raise ConfigError(f"name cannot be {self.name!r}: it has a lone surrogate")
+        for name, text in (("name", self.name), ("label", self.label or "")):
+            if text.encode(errors="replace").decode() != text:
+                raise ConfigError(f"{name} cannot be {text!r}: it has a lone surrogate")
         if self.shards > 1 and not self.wrap_in_ray:
             raise ConfigError(f"shards={self.shards} needs wrap_in_ray=True")
         if self.device is not None and self.compress:

@@ -94,10 +94,12 @@ class LocalEngine(Engine):
         ) != 0
         session.leases -= set(leases) - session.on_record.leases.keys()
         if lost:
+            most = self.settings.max_lease_seconds
+            overdue = f"when it holds a lease for max_lease_seconds={most:g}, " if most else ""
             raise LeaseLostError(
                 f"a lease on {session.name!r} is no longer held, so its records are delivered again. "
                 f"That happens when a handle is silent for lease_seconds={self.settings.lease_seconds:g}, "
-                "and at a rewind"
+                f"{overdue}and at a rewind"
             )
 
     def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:
@@ -133,6 +135,8 @@ class LocalEngine(Engine):
         self.reading.close()
         self.replica.evicted.pop(self.session.handle, None)
         self.replica.on_expiry.pop(self.session.handle, None)
+        self.replica.on_set_aside.pop(self.session.handle, None)
+        self.replica.labels.pop(self.session.handle, None)
 
     def leave(self, quietly: bool = False) -> bool:
         """End the session but not the replica, which others may share. False if it had already ended."""

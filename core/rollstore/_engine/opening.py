@@ -16,6 +16,7 @@ from rollstore._engine.logged import LoggedReplica
 from rollstore._engine.private import PrivateReplica
 from rollstore._engine.replica import Replica
 from rollstore._engine.session import Session
+from rollstore._engine.set_aside import FirstOfEachReason
 from rollstore._engine.timers import Timers
 from rollstore._engine.writing import write_entry
 from rollstore._format import entries
@@ -66,7 +67,8 @@ def open_engine(
     """With a `clock` of its own, the caller also sends the heartbeats."""
     check_on_their_own(stored_settings(config))
     replica = open_replica(config, factory, clock)
-    engine = LocalEngine(Session(replica, replica.does_io and not clock), config.seed, limits_of(config))
+    session = Session(replica, replica.does_io and not clock, label=config.label or "")
+    engine = LocalEngine(session, config.seed, limits_of(config))
     replica.timers.own_handle = engine.session.handle
     try:
         join_buffer(engine, config, snapshot)
@@ -93,6 +95,7 @@ def join_buffer(engine: LocalEngine, config: StorageConfig, snapshot: snapshots.
             engine.execute(commands.Reconfigure(given))
     with session:
         replica.sync()
+        replica.on_set_aside[session.handle] = FirstOfEachReason(session.name, logger.warning)  # from now on
         before = session.sequence
         if not replica.state.revision:
             _create(session, config)

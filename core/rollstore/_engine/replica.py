@@ -14,7 +14,9 @@ from rollstore._engine.watcher import Watcher
 from rollstore._format import entries
 from rollstore._format.headers import Header
 from rollstore._format.rules import replay
+from rollstore._format.settings import Settings
 from rollstore._format.snapshot import Snapshot
+from rollstore._format.state.dropping import AsideReason
 from rollstore._format.state.state import EntryId, Observer, Outcome, State
 from rollstore._payloads.interface import Payloads
 from rollstore._records.column_set import ColumnSet
@@ -50,6 +52,8 @@ class Replica(Observer, ABC):
         self.changes = Changes(self.watcher.wake if self.does_io else lambda: None)
         self.evicted: dict[int, list[np.ndarray]] = {}  # for the handles that asked
         self.on_expiry: dict[int, Callable[[], None]] = {}  # for the handles that use this replica
+        self.on_set_aside: dict[int, Callable[[AsideReason, int, Settings], None]] = {}  # likewise
+        self.labels: dict[int, str] = {}  # likewise
         self.flush_stage: Callable[[], None] | None = None  # set while the state lacks staged records
 
     @abstractmethod
@@ -146,3 +150,10 @@ class Replica(Observer, ABC):
 
     def timer_started(self, kind: Literal["delay", "group"], subject: int) -> None:
         self.timers.start(self.state, kind, subject)
+
+    def lease_started(self, lease: EntryId) -> None:
+        self.timers.start_lease(self.state, lease)
+
+    def set_aside(self, reason: AsideReason, count: int) -> None:
+        for hear in self.on_set_aside.values():
+            hear(reason, count, self.state.settings)

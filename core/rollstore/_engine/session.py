@@ -4,6 +4,7 @@ import contextlib
 import functools
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
@@ -29,10 +30,13 @@ def warn_of_expiry(name: str) -> None:
 class Session:
     """`with session:` takes the replica's lock for one step of a call, and holds signals back meanwhile."""
 
-    def __init__(self, replica: Replica, heartbeats: bool, handle: int | None = None) -> None:
+    def __init__(
+        self, replica: Replica, heartbeats: bool, handle: int | None = None, label: str = ""
+    ) -> None:
         self.replica = replica
         self.name = replica.backend.name
         self.handle = secrets.randbits(63) if handle is None else handle
+        self.label = replica.labels[self.handle] = label
         self.sequence = self.on_record.sequence
         self.writers = self.on_record.writers
         self.leases = set(self.on_record.leases)
@@ -72,22 +76,30 @@ class Session:
         """What the log says about this handle."""
         return self.replica.state.handles.get(self.handle) or HandleState()
 
-    def header(self, entry: entries.Entry) -> Header:
+    def header(self, entry: entries.Entry, at: float = 0) -> Header:
         self.sequence += 1
-        return Header(self.handle, self.sequence, min(self.parked) if self.parked else self.sequence, entry)
+        known = self.replica.state.handles.get(self.handle)
+        label = "" if known is not None and known.label else self.label
+        oldest_open = min(self.parked) if self.parked else self.sequence
+        return Header(self.handle, self.sequence, oldest_open, entry, at or time.time(), label)
 
-    def _append(self, entry: entries.Entry, batch: ColumnSet | None) -> Outcome:
+    def _append(self, entry: entries.Entry, batch: ColumnSet | None, at: float = 0) -> Outcome:
         replica = self.replica
         entry, chunks = (entry, []) if batch is None else replica.payloads.put(entry, batch)
-        while (outcome := replica.append(self.header(entry), chunks)) is Refusal.OUTDATED:
+        while (outcome := replica.append(self.header(entry, at), chunks)) is Refusal.OUTDATED:
             pass  # another handle upgraded the buffer first
         return outcome
 
-    def commit(self, entry: entries.Entry, batch: ColumnSet | None = None) -> tuple[int, Outcome]:
-        """Append an entry, with the records that it brings. Returns its sequence and its outcome."""
+    def commit(
+        self, entry: entries.Entry, batch: ColumnSet | None = None, at: float = 0
+    ) -> tuple[int, Outcome]:
+        """Append an entry, with the records that it brings. Returns its sequence and its outcome.
+
+        `at` is when it happened, if that was before now.
+        """
         sequence = None
         try:
-            outcome = self._append(entry, batch)
+            outcome = self._append(entry, batch, at)
             sequence = self.sequence
             if outcome == Refusal.PARKED:  # before the next header, which says what this handle waits for
                 self.parked.add(sequence)
@@ -130,6 +142,11 @@ class Session:
     def beat(self) -> None:
         self.commit(entries.Heartbeat(self.writers, sorted(self.leases), sorted(self.parked)))
         self._in_doubt, self._last_beat = False, self.replica.timers.clock()
+
+    def end_overdue_leases(self) -> None:
+        """With each heartbeat, since no other handle may be watching a holder that hangs."""
+        if self.leases and self.replica.state.settings.max_lease_seconds:
+            self.run_timers()
 
     def register_again(self) -> None:
         """A writer that was paused for too long has been expired, but is still a writer."""
@@ -177,6 +194,7 @@ class Session:
                 silent = self.replica.timers.clock() - self._last_beat
                 if self._in_doubt or silent >= self.replica.state.settings.lease_seconds / 5:
                     self.beat()
+                self.end_overdue_leases()
             except (ReplacedError, ConfigError):  # for good: the next call says why
                 self._heart = None
                 return None

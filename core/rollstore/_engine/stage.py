@@ -4,6 +4,7 @@ Nothing else can reach the buffer, so their ids are certain. They are stored bef
 preview cannot answer.
 """
 
+import time
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,6 +36,7 @@ class Staging:
         self._preview: Preview | None = None
         self._revision = self._first_id = self._room = self._misses = 0
         self._have_priorities = self._busy = False
+        self._began = 0.0  # when the first of the staged records was written
 
     def write(self, data: Any, options: WriteOptions) -> np.ndarray | None:
         version, episode, priority, *others = astuple(options)
@@ -68,6 +70,8 @@ class Staging:
                     return None
                 stage, index = self._stage, self.count
                 assert stage is not None
+                if not index:
+                    self._began = time.time()
                 if not (stage.put_record(data, index) if batch is None else stage.put_batch(batch, index)):
                     with self._session:
                         self._stage, self._room = None, 0
@@ -140,7 +144,7 @@ class Staging:
             parts[0].meta.priorities = priorities
         for part in parts:
             self._session.commit(
-                write_entry(part, stage.sizes, self._replica.state.settings, None, False), part
+                write_entry(part, stage.sizes, self._replica.state.settings, None, False), part, self._began
             )
 
 

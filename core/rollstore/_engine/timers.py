@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from rollstore._format import entries
-from rollstore._format.entries_2 import GiveUpWaiting
+from rollstore._format.entries_2 import GiveUpWaiting, Revoke
 from rollstore._format.rules.handles import holds_something
-from rollstore._format.state.state import State
+from rollstore._format.state.state import EntryId, State
 
 
 def _waits_after_the_end(state: State) -> bool:
@@ -16,8 +16,8 @@ def _waits_after_the_end(state: State) -> bool:
 class Timers:
     """Each timer starts when this process first sees its cause, so it can run late but never early.
 
-    A handle's silence and a group's timeout count only watched time: time in which this process could read
-    the log. While it could not, the others may have been unable to append.
+    A handle's silence, a lease's age and a group's timeout count only watched time: time in which this
+    process could read the log. While it could not, the others may have been unable to append.
     """
 
     def __init__(self, clock: Callable[[], float], always_watching: bool) -> None:
@@ -27,6 +27,7 @@ class Timers:
         self._watched, self._last_look = 0.0, clock()
         self._heard: dict[int, float] = {}
         self._started: dict[tuple[str, int], float] = {}
+        self._leased: dict[EntryId, float] = {}  # only with `max_lease_seconds`
 
     def _now(self, kind: str = "silence") -> float:
         return self.clock() if self._always_watching or kind == "delay" else self._watched
@@ -65,11 +66,18 @@ class Timers:
             started = self._started.setdefault((kind, subject), self._now(kind))
             self.next_check = min(self.next_check, self.clock() + started + seconds - self._now(kind))
 
+    def start_lease(self, state: State, lease: EntryId) -> None:
+        if seconds := state.settings.max_lease_seconds:
+            left = self._leased.setdefault(lease, self._now()) + seconds - self._now()
+            self.next_check = min(self.next_check, self.clock() + left)
+
     def start_all(self, state: State) -> None:
         """For a state that was loaded or reconfigured."""
         self.next_check = -math.inf
-        for handle in state.handles:
+        for handle, known in state.handles.items():
             self._heard.setdefault(handle, self._now())
+            for lease in known.leases:
+                self.start_lease(state, EntryId(handle, lease))
         for position in state.delays:
             self.start(state, "delay", position)
         for group_id in state.records.groups.open.values():
@@ -88,6 +96,15 @@ class Timers:
             )
         return state.settings.group_timeout if state.records.groups.is_open(subject) else None
 
+    def _time_left_of_leases(self, state: State) -> list[tuple[EntryId, float]]:
+        seconds, handles = state.settings.max_lease_seconds or 0, state.handles
+        self._leased = {
+            lease: since
+            for lease, since in self._leased.items()
+            if seconds and lease.handle in handles and lease.sequence in handles[lease.handle].leases
+        }
+        return [(lease, since + seconds - self._now()) for lease, since in self._leased.items()]
+
     def due(self, state: State, own_handle: int) -> list[entries.Entry]:
         """The entries to append now. It also sets `next_check`."""
         now, silence = self._now(), state.settings.lease_seconds
@@ -100,6 +117,11 @@ class Timers:
                 if left <= 0 and handle != own_handle:
                     due.append(entries.Expire(handle, known.sequence))
                 waits.append(left if left > 0 else silence / 10)
+        for lease, left in self._time_left_of_leases(state):
+            if left > 0:
+                waits.append(left)
+            else:
+                due.append(Revoke(*lease))
         groups = []
         for (kind, subject), started in list(self._started.items()):
             seconds = self._seconds(state, kind, subject)

@@ -16,7 +16,8 @@ from rollstore._format.state.episodes import DERIVED_COLUMNS
 from rollstore._format.state.groups import Group
 from rollstore._format.state.open_episodes import OpenEpisodes
 from rollstore._format.state.recent_keys import RecentKeys
-from rollstore._format.state.state import EntryId, HandleState, Holding, State, Stream, Totals
+from rollstore._format.state.records import ASIDE_REASON_COLUMN
+from rollstore._format.state.state import EntryId, HandleState, History, Holding, State, Stream, Totals
 from rollstore._format.state.subscriptions import WAITING, Marks
 from rollstore._format.state.validity import check_state
 from rollstore._tables.table import NO_ROWS, Table, as_run
@@ -75,6 +76,8 @@ class _Image(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     waste: np.ndarray | None = None  # pairs of a chunk's first id and the bytes in it that no record needs
     dropped: dict[str, dict[str, int]] = {}  # for each subscription
     step_numbers: np.ndarray | None = None  # see `EpisodeLinks.number_hints`
+    aside_reasons: np.ndarray | None = None  # one for each record that is set aside, in the order of the ids
+    history: History = msgspec.field(default_factory=History)
     format_2: _Format2 | None = None
 
 
@@ -92,7 +95,9 @@ _COPIED = [
     "checkpoint_covers",
     "checkpoint_keys",
     "checkpoint_size",
+    "history",
 ]
+_NOT_AS_COLUMNS = (*DERIVED_COLUMNS, ASIDE_REASON_COLUMN)
 _unpack = entries.decoder(_Image).decode
 
 
@@ -119,6 +124,7 @@ def dump(state: State) -> bytes:
         step_numbers=hints if len(hints := records.episodes.number_hints()) else None,
         waste=_dump_waste(state),
         dropped={name: each.dropped for name, each in records.subscriptions.items() if each.dropped},
+        aside_reasons=records.aside_reason[rows] if len(rows := records.set_aside_rows()) else None,
         format_2=_dump_format_2(state) if state.format > 1 else None,
     )
     return entries.pack(image)
@@ -165,6 +171,10 @@ def _state_of(image: _Image) -> State:
     entries.require(entries.is_int64(hints) and entries.is_int64(image.intact_episodes), "episodes")
     records.episodes.restore(image.intact_episodes, hints)
     _load_waste(state, image.waste)
+    if (reasons := image.aside_reasons) is not None:
+        rows = records.set_aside_rows()
+        entries.require(reasons.dtype == np.uint8 and len(reasons) == len(rows), "reasons")
+        records.aside_reason.array()[rows] = reasons
     records.all_bytes = records.size.total(records.table.living())
     return state
 
@@ -251,7 +261,7 @@ def _dump_table(table: Table) -> _TableImage:
     rows = as_run(table.living())
     ids = table.ids[rows]
     starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
-    saved = {name: column for name, column in table.columns.items() if name not in DERIVED_COLUMNS}
+    saved = {name: column for name, column in table.columns.items() if name not in _NOT_AS_COLUMNS}
     return _TableImage(
         np.stack([ids[starts], np.diff(starts, append=len(ids))], axis=1).reshape(-1),
         {name: column.default for name, column in saved.items()},

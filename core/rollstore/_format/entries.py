@@ -19,6 +19,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 ChunkLength = Annotated[int, msgspec.Meta(gt=0, le=MOST_RECORDS)]
 _Pieces = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
+UnixTime = Annotated[float, msgspec.Meta(ge=0, le=1e12)]  # only ever shown to people; 0 is unknown
 
 
 class Entry(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -195,7 +196,8 @@ class Configure(Entry, tag=15):
 
     def needs_format(self) -> int:
         settings = self.settings
-        return 2 if settings.noted_fields or settings.framing or settings.min_group_size else 1
+        is_new = settings.noted_fields or settings.framing or settings.min_group_size
+        return 2 if is_new or settings.max_lease_seconds else 1
 
 
 class Checkpoint(Entry, tag=16):

@@ -62,6 +62,7 @@ class ExtendedWrite(Write, tag=18):
     heavy: list[FieldChunks] = msgspec.field(default_factory=list)
     attempts: list[Natural] | None = None
     reservation: int | None = None  # the sequence of the Reserve whose room it uses
+    discarded: np.ndarray | None = None  # the records that a rewind has ruled out while the write was parked
 
     def needs_format(self) -> int:
         return 2
@@ -73,6 +74,8 @@ class ExtendedWrite(Write, tag=18):
         super().check()
         require(self.episode_breaks is None or len(self.episode_breaks) == self.count, "lengths")
         require(self.attempts is None or len(self.attempts) == self.count, "lengths")
+        discarded = self.discarded
+        require(discarded is None or (discarded.dtype == bool and len(discarded) == self.count), "arrays")
         require(all(field.chunks for field in self.heavy), "chunks")
         require(len({field.name for field in self.heavy}) == len(self.heavy), "fields")
         _check_all(self.count, *self.notes.values(), *self.heavy)
@@ -199,3 +202,10 @@ class Reserve(_Entry2, tag=28):
     """Hold room for this many records, if there is that much now."""
 
     count: Count
+
+
+class Revoke(_Entry2, tag=29):
+    """End a lease that has been held for `max_lease_seconds`, as a failed delivery."""
+
+    handle: int
+    lease: int

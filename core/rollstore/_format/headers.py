@@ -8,7 +8,7 @@ import msgspec
 
 from rollstore._base.errors import CorruptionError, RecordError
 from rollstore._format import entries, entries_2, envelope
-from rollstore._format.entries import Configure, Entry, Write, decoder, pack, require
+from rollstore._format.entries import Configure, Entry, UnixTime, Write, decoder, pack, require
 
 KINDS = [
     kind
@@ -33,6 +33,9 @@ class Header(msgspec.Struct, array_like=True):
     sequence: _Int64  # counts up for each handle; a repeat is void, which makes retries safe
     oldest_open: int  # the handle has seen the outcomes of all its parked writes before this sequence
     entry: _AnyEntry
+    # Hints on which no rule depends. Release 0.1.0 ignores them.
+    time: UnixTime = 0.0  # by the handle's clock
+    label: str = ""  # the handle's, unless the state has it already
 
 
 _unpack_header = decoder(Header).decode

@@ -41,6 +41,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
     min_group_size: Count | None = None
     frames: dict[str, Annotated[int, msgspec.Meta(ge=-64, lt=64)] | None] = {}
     compress: Literal["lz4", "zstd"] | None = None
+    max_lease_seconds: _Positive | None = None
 
     @property
     def framing(self) -> Framing | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 
 import numpy as np
@@ -134,7 +135,7 @@ class Bypass:
                 batch = _stacked(call.batch)
                 entry = write_entry(batch, call.sizes, state.settings, call.key, may_wait=False)
                 whole, chunks = self._stored_payloads(state).put(entry, batch)
-                header = Header(connection.handle, turn.sequence, turn.oldest_open, whole)
+                header = Header(connection.handle, turn.sequence, turn.oldest_open, whole, time.time())
                 data = encode_header(header, max(turn.format, whole.needs_format()))
                 keyed = dict(
                     zip(chunk_keys(header.handle, header.sequence, len(chunks)), chunks, strict=True)

@@ -187,6 +187,8 @@ class Connection:
             self.memory = None
         if reply.was_expired:
             warn_of_expiry(self.name)
+        for warning in reply.warnings:
+            logger.warning("%s", warning)
         if reply.settings is not None:
             with self._lock:
                 if reply.settings[0] > self._revision:
@@ -213,7 +215,9 @@ class Connection:
         with self._joining:
             while self._joined_in != self._epoch:
                 first = self._first_join.config
-                config = StorageConfig(name=self.name, create=False, seed=first.seed, limits=first.limits)
+                config = StorageConfig(
+                    name=self.name, create=False, label=first.label, seed=first.seed, limits=first.limits
+                )
                 with self._lock:
                     epoch, join = (
                         self._epoch,

@@ -29,6 +29,7 @@ class Reply(NamedTuple):
     settings: tuple[int, Settings] | None = None  # with their revision, if the client lacks them
     unknown_client: bool = False
     was_expired: bool = False
+    warnings: tuple[str, ...] = ()  # for the client's log
 
 
 class Again(NamedTuple):

@@ -129,7 +129,9 @@ class Server:
             return await self._answer_client(request)
         except RollstoreError as error:
             client = self.sessions.get(request.handle)
-            return Reply(error=error, was_expired=client is not None and client.was_expired())
+            if client is None:
+                return Reply(error=error)
+            return Reply(error=error, was_expired=client.was_expired(), warnings=client.new_warnings())
 
     async def _answer_client(self, request: Request) -> Reply:
         if self._stopped:
@@ -150,7 +152,7 @@ class Server:
                 self.sessions.pop(request.handle, None)
         state = client.engine.replica.state
         settings = (state.revision, state.settings) if state.revision != request.revision else None
-        return Reply(value, None, settings, was_expired=client.was_expired())
+        return Reply(value, None, settings, False, client.was_expired(), client.new_warnings())
 
     def _join(self, handle: int, epoch: int, join: Join) -> tuple[ServerSession, Welcome]:
         if join.address is not None:
@@ -234,7 +236,7 @@ class Server:
                     else f"the records of {config.name!r} are lost: they were in the memory of a server that "
                     "has stopped, or the buffer was destroyed. Open it again to start empty"
                 )
-            session = Session(replica, heartbeats=False, handle=handle)
+            session = Session(replica, heartbeats=False, handle=handle, label=join.config.label or "")
         seed = join.config.seed
         if seed is not None:
             seed += (plan.shard << 64) + (epoch << 96)  # or else they would repeat each other's draws

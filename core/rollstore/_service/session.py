@@ -17,6 +17,7 @@ from rollstore._engine import snapshots
 from rollstore._engine.commands import Size
 from rollstore._engine.interface import Command, Found
 from rollstore._engine.local import LocalEngine
+from rollstore._engine.set_aside import FirstOfEachReason
 from rollstore._records.column_set import no_records
 from rollstore._selection.decision import Status, explain, gives_up, has_ended, least_units
 from rollstore._service import admission, messages
@@ -52,6 +53,10 @@ class ServerSession:
         self._snapshots: dict[int, IO[bytes]] = {}
         self._expired = False
         self._replica.on_expiry[self._session.handle] = self._note_expiry
+        self._warnings = deque[str]()
+        self._replica.on_set_aside[self._session.handle] = FirstOfEachReason(
+            self._session.name, self._warnings.append
+        )
 
     def resume(self, epoch: int, join: Join) -> None:
         """Let go of all that the client does not know it holds: the reply that granted it was lost."""
@@ -83,6 +88,10 @@ class ServerSession:
         """Whether the client has been declared dead since this was last asked."""
         expired, self._expired = self._expired, False
         return expired
+
+    def new_warnings(self) -> tuple[str, ...]:
+        """Those that the client has not been sent yet."""
+        return tuple(self._warnings.popleft() for _ in range(len(self._warnings))) if self._warnings else ()
 
     async def answer(self, request: Request) -> Any:
         self.heard, engine, call = time.monotonic(), self.engine, request.call
@@ -260,6 +269,7 @@ class ServerSession:
         if due and (session.writers or session.leases or session.parked):
             with session:
                 session.beat()
+                session.end_overdue_leases()
             self._last_beat = self.heard
 
     async def _start_snapshot(self, number: int) -> int:

@@ -29,7 +29,7 @@ from rollstore._storage.caller import Caller
 from rollstore._storage.snapshot_files import opened_snapshot
 
 _OPTIONS = ("connect_timeout", "storage", "storage_options", "bypass")
-_FOR_THE_SERVER = ("name", "create", "seed", "limits", *STORED)
+_FOR_THE_SERVER = ("name", "create", "label", "seed", "limits", *STORED)
 _FOR_THE_CLIENT = ("storage_type", "path", "options", "hooks", "cache_bytes", "ray_namespace")
 
 

@@ -53,8 +53,10 @@ def hand_over(
     """Lease these units to the entry's handle, and return how many they are."""
     records = state.records
     rows, unit_sizes = selection.members(anchors)
-    held = Holding(subscription.name, records.table.ids_of(rows), unit_sizes)
+    held = Holding(subscription.name, records.table.ids_of(rows), unit_sizes, 0.0, state.time)
     state.handles[entry_id.handle].leases[entry_id.sequence] = held
+    if state.settings.max_lease_seconds:
+        state.observer.lease_started(entry_id)
     run = as_run(rows)
     records.set_status(subscription, run, READY, LEASED)
     records.use(run)
@@ -160,14 +162,20 @@ def give_back(state: State, entry_id: EntryId, entry: entries.GiveBack) -> Outco
     return 0
 
 
+def revoke(state: State, entry_id: EntryId, entry: entries_2.Revoke) -> Outcome:
+    """Take one lease from its holder, which keeps all else. Void if the lease has ended."""
+    holder = state.handles.get(entry.handle)
+    if holder is None or entry.lease not in holder.leases or not state.settings.max_lease_seconds:
+        return Refusal.VOID
+    return give_back(state, EntryId(entry.handle, entry.lease), entries.GiveBack(entry.lease, "failed"))
+
+
 def _fail(state: State, subscription: Subscription, rows: np.ndarray) -> np.ndarray:
     """Count a failed delivery, and return the rows that may be tried again."""
     subscription.failures.array()[rows] += 1
     state.totals.failed += len(rows)
     hopeless = subscription.failures[rows] >= (state.settings.max_deliveries or np.inf)
-    with state.records.dropping("failed"):
-        state.records.set_status(subscription, rows[hopeless], LEASED, ASIDE)
-    state.settle(rows[hopeless])
+    state.settle(state.records.set_aside_for(subscription, rows[hopeless], (LEASED,), "failed"))
     return rows[~hopeless]
 
 

@@ -51,6 +51,8 @@ def _set_writers(
     stream.writers += change
     if change > 0:
         stream.status = "open"
+        if change == count:
+            handle.writer_since = state.time
     elif change < 0 and not stream.writers and stream.acquisitions >= state.settings.min_writers:
         stream.status = ending
         if ending == "ended":

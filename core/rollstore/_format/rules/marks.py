@@ -2,7 +2,6 @@
 
 import itertools
 
-import msgspec
 import numpy as np
 
 from rollstore._format import entries_2
@@ -10,7 +9,6 @@ from rollstore._format.rules import deliveries
 from rollstore._format.state.records import KEPT, NO_VERSION
 from rollstore._format.state.state import EntryId, Holding, Outcome, Refusal, State
 from rollstore._format.state.subscriptions import (
-    ASIDE,
     DELAYED,
     DONE,
     LEASED,
@@ -135,8 +133,7 @@ def _discard_newer(state: State, subscription: Subscription, max_version: int) -
     _forget_keys(state, records.table.ids[rows])
     group_ids = records.groups.ids_in(rows)
     group_keys = {records.groups.by_id[group_id].key for group_id in group_ids}
-    with records.dropping("discarded"):
-        state.settle(records.change_status(subscription, records.groups.with_mates(rows), unread, ASIDE))
+    state.settle(records.set_aside_for(subscription, records.groups.with_mates(rows), unread, "discarded"))
     deliveries.give_up_on_groups(state, group_ids)
     for key in group_keys - records.groups.open.keys():
         state.attempts.pop(key, None)
@@ -145,8 +142,9 @@ def _discard_newer(state: State, subscription: Subscription, max_version: int) -
             write.versions is not None
             and (newer := np.broadcast_to(write.versions > max_version, write.count)).any()
         ):
-            aside = newer.copy() if write.set_aside is None else newer | write.set_aside
-            state.parked[parked] = msgspec.structs.replace(write, set_aside=aside, key=None)
+            write = entries_2.extended(write)
+            write.discarded = newer.copy() if write.discarded is None else newer | write.discarded
+            write.key, state.parked[parked] = None, write
 
 
 def _forget_keys(state: State, ids: np.ndarray) -> None:

@@ -36,6 +36,9 @@ def apply(state: State, header: Header, version: int = 1) -> Outcome:
         return Refusal.OUTDATED
     handle = handle or handles.register(state, entry_id.handle)
     state.format, handle.sequence = version, entry_id.sequence
+    state.time = handle.heard_at = header.time
+    if header.label:
+        handle.label = header.label
     state.handles.move_to_end(entry_id.handle)
     if handle.parked_outcomes:
         handle.parked_outcomes = {n: o for n, o in handle.parked_outcomes.items() if n >= header.oldest_open}
@@ -82,4 +85,5 @@ _RULES: dict[type, Callable[[State, EntryId, Any], Outcome]] = {
     entries_2.Rewind: marks.rewind,
     entries_2.ExtendedClaim: choosing.claim,
     entries_2.Reserve: reservations.reserve,
+    entries_2.Revoke: deliveries.revoke,
 }

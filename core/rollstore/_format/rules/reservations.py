@@ -28,4 +28,5 @@ def reserve(state: State, entry_id: EntryId, entry: Reserve) -> Outcome:
     if not room.make_room(state, room.Usage(entry.count, 0, 0), entry_id.handle):
         return Refusal.FULL
     state.reservations[entry_id] = entry.count
+    state.note_beginning(entry_id)
     return 0

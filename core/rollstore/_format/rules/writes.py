@@ -7,6 +7,7 @@ import numpy as np
 from rollstore._format.entries import Withdraw, Write, chunk_keys
 from rollstore._format.entries_2 import ExtendedWrite
 from rollstore._format.rules import attempts, room
+from rollstore._format.state.dropping import AsideReason
 from rollstore._format.state.records import NO_VERSION
 from rollstore._format.state.state import EntryId, Outcome, Refusal, State
 from rollstore._format.state.subscriptions import ASIDE, DONE, READY, WAITING
@@ -26,6 +27,7 @@ def write(state: State, entry_id: EntryId, entry: Write) -> Outcome:
         if entry.may_wait:
             entry.make_encodable()
             state.parked[entry_id] = entry
+            state.note_beginning(entry_id)
         else:
             outcome = _discard(state, entry_id, entry, Refusal.FULL)
     return outcome
@@ -57,7 +59,10 @@ def admit_parked(state: State) -> None:
 
 def _finish_parked(state: State, entry_id: EntryId, outcome: Outcome) -> None:
     del state.parked[entry_id]
-    state.handles[entry_id.handle].parked_outcomes[entry_id.sequence] = outcome
+    handle = state.handles[entry_id.handle]
+    handle.parked_outcomes[entry_id.sequence] = outcome
+    if began := handle.began.pop(entry_id.sequence, 0):
+        state.history.write_wait += max(state.time - began, 0)
 
 
 def _discard(state: State, entry_id: EntryId, entry: Write, outcome: Outcome) -> Outcome:
@@ -138,6 +143,7 @@ def _store(state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray
     state.next_id += entry.count
     state.totals.written += entry.count
     rows = records.add(np.arange(first, state.next_id), entry.sizes, size)
+    state.history.write_times.add(first, state.time, records.table)
     records.priority[rows] = priorities
     if entry.versions is not None:
         records.version[rows] = np.where(entry.versions < 0, NO_VERSION, entry.versions)
@@ -149,23 +155,30 @@ def _store(state: State, entry_id: EntryId, entry: Write, priorities: np.ndarray
     if entry.episodes is not None and entry.episode_ends is not None:
         breaks = entry.episode_breaks if isinstance(entry, ExtendedWrite) else None
         records.episodes.link(entry_id.handle, rows, entry.episodes, entry.episode_ends, breaks)
-    keys, aside = entry.groups, entry.set_aside
+    keys, late = entry.groups, None
     if keys and (late := attempts.late_members(state, entry)) is not None:
         # They get ids like any record, so that the writer need not treat them differently.
         with records.dropping("late"):
             records.remove(listed(rows)[late])
         keys = [None if is_late else key for key, is_late in zip(keys, late.tolist(), strict=True)]
-        aside = None if aside is None else aside & ~late
     group_ids = join_groups(state, listed(rows), keys, entry.group_sizes) if keys else []
-    if aside is not None:
-        lacking = listed(rows)[aside]
-        records.set_aside(lacking, "lacking_fields")
-        state.settle(lacking)
+    if entry.set_aside is not None:
+        _set_aside(state, rows, entry.set_aside, late, "lacking_fields")
+    if isinstance(entry, ExtendedWrite) and entry.discarded is not None:
+        _set_aside(state, rows, entry.discarded, late, "discarded")
     if group_ids:
         _share_fate(state, group_ids, entry_id.handle)
     if entry.key is not None:
         state.recent_keys.add(entry.key, (first, entry.count), state.format)
     return first, entry.count
+
+
+def _set_aside(
+    state: State, rows: slice, mask: np.ndarray, late: np.ndarray | None, reason: AsideReason
+) -> None:
+    chosen = listed(rows)[mask if late is None else mask & ~late]
+    state.records.set_aside(chosen, reason)
+    state.settle(chosen)
 
 
 def _add_chunks(state: State, entry_id: EntryId, entry: Write, rows: slice, size: int) -> None:
@@ -211,8 +224,7 @@ def _share_fate(state: State, group_ids: list[int], writer: int) -> None:
         for subscription in map(records.subscriptions.__getitem__, state.settings.wait_for):
             members = records.table.find(group.ids)
             if subscription.has(members, ASIDE).any():
-                with records.dropping("lacking_fields"):
-                    state.settle(records.change_status(subscription, members, (READY, WAITING), ASIDE))
+                state.settle(records.set_aside_for(subscription, members, (READY, WAITING), "lacking_fields"))
         for subscription in filter(None, map(records.subscriptions.get, group.stale_for)):
             members = records.table.find(group.ids)
             earlier = subscription.having(members, DONE)

@@ -10,6 +10,8 @@ DropReason = Literal[
     "used_up", "deleted",
 ]  # fmt: skip
 DROP_REASONS: tuple[DropReason, ...] = get_args(DropReason)
+AsideReason = Literal["unknown", "failed", "incomplete", "lacking_fields", "discarded"]
+ASIDE_REASONS: tuple[AsideReason, ...] = get_args(AsideReason)  # checkpoints store the places in it
 
 
 class Dropping:

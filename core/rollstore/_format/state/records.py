@@ -6,7 +6,7 @@ import numpy as np
 
 from rollstore._format.notes import Notes
 from rollstore._format.settings import Settings
-from rollstore._format.state.dropping import Dropping, DropReason
+from rollstore._format.state.dropping import ASIDE_REASONS, AsideReason, Dropping, DropReason
 from rollstore._format.state.episodes import EpisodeLinks
 from rollstore._format.state.groups import GroupTable
 from rollstore._format.state.noted import NotedField
@@ -32,6 +32,7 @@ from rollstore._tables.trees import MaxTree
 ACTIVE, CONSUMED, SHELVED, KEPT = range(4)
 
 NO_VERSION = 2**53  # passes every min_version, and is exact as a float
+ASIDE_REASON_COLUMN = "aside reason"
 
 
 def shown_versions(versions: np.ndarray) -> np.ndarray:
@@ -42,8 +43,12 @@ def shown_versions(versions: np.ndarray) -> np.ndarray:
 class Records:
     """Every change goes through here, so that the counts and the indexes stay true."""
 
-    def __init__(self, on_removal: Callable[[Rows], None]) -> None:
-        self._on_removal = on_removal
+    def __init__(
+        self,
+        on_removal: Callable[[Rows], None],
+        on_aside: Callable[[AsideReason, int], None] = lambda *_: None,
+    ) -> None:
+        self._on_removal, self._on_aside = on_removal, on_aside
         self.table = table = Table()
         self.indexes = Indexes(table)
         self.groups = GroupTable(table, self.indexes)
@@ -55,6 +60,7 @@ class Records:
         self.version = table.column("version", np.int64, NO_VERSION)
         self.uses = table.column("uses", np.int32)
         self.retention = table.column("place", np.uint8, ACTIVE)
+        self.aside_reason = table.column(ASIDE_REASON_COLUMN, np.uint8)  # a hint: its place in ASIDE_REASONS
         # Shelved records take no room, or a few bad ones would block the buffer for good.
         self.count = 0
         self.bytes = 0
@@ -114,6 +120,13 @@ class Records:
         for subscription in self.subscriptions.values():
             mask |= subscription.has(rows, *statuses)
         return mask
+
+    def set_aside_rows(self) -> np.ndarray:
+        """The rows that are set aside for any subscription."""
+        if not any(each.counts[ASIDE] for each in self.subscriptions.values()):
+            return NO_ROWS
+        rows = self.table.living()
+        return rows[self.with_status(rows, ASIDE)]  # type: ignore[no-any-return]
 
     def default_priority(self) -> float:
         """A record without a priority gets the largest one among the visible records, or 1."""
@@ -236,11 +249,26 @@ class Records:
             subscription.marks.skipped_as[rows] = SKIP_REASONS.index(reason) + 1
         return rows
 
-    def set_aside(self, rows: np.ndarray, reason: DropReason) -> None:
+    def set_aside(self, rows: np.ndarray, reason: AsideReason) -> None:
         """Set the rows aside for each subscription that has neither leased nor finished them."""
+        for subscription in self.subscriptions.values():
+            self.set_aside_for(subscription, rows, (READY, DELAYED, WAITING), reason)
+
+    def set_aside_for(
+        self, subscription: Subscription, rows: np.ndarray, old: tuple[int, ...], reason: AsideReason
+    ) -> np.ndarray:
+        """Set aside those of the rows that have one of the old statuses, and return them.
+
+        A record that another subscription has set aside keeps that reason, which is the cause of this one.
+        """
+        assert reason != "unknown"
+        if not len(rows := subscription.having(rows, *old)):
+            return rows
+        if len(first := rows[~self.with_status(rows, ASIDE)]):
+            self.aside_reason[first] = ASIDE_REASONS.index(reason)
+            self._on_aside(reason, len(first))
         with self.dropping(reason):
-            for subscription in self.subscriptions.values():
-                self.change_status(subscription, rows, (READY, DELAYED, WAITING), ASIDE)
+            return self.change_status(subscription, rows, old, ASIDE)
 
     def stranded(self, rows: np.ndarray) -> np.ndarray:
         """Those of the rows that wait for a field, while no subscription has them to work on."""
@@ -251,8 +279,7 @@ class Records:
         changed = [NO_ROWS]
         for subscription in self.waiting_subscriptions():
             mates = self.groups.with_mates(subscription.having(rows, WAITING))
-            with self.dropping("lacking_fields"):
-                changed.append(self.change_status(subscription, mates, (READY, WAITING), ASIDE))
+            changed.append(self.set_aside_for(subscription, mates, (READY, WAITING), "lacking_fields"))
         return np.unique(np.concatenate(changed))
 
     def waiting_subscriptions(self) -> Iterator[Subscription]:

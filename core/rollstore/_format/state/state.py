@@ -2,16 +2,18 @@
 
 import enum
 from collections import OrderedDict
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from rollstore._format.entries import Key, Write
+from rollstore._format.entries import Key, UnixTime, Write
 from rollstore._format.settings import Settings
 from rollstore._format.state.chunks import Chunks
+from rollstore._format.state.dropping import AsideReason
 from rollstore._format.state.recent_keys import RecentKeys
 from rollstore._format.state.records import Records
+from rollstore._format.state.write_times import WriteTimes
 from rollstore._tables.table import Rows
 
 
@@ -47,6 +49,7 @@ class Holding(msgspec.Struct, array_like=True):
     ids: np.ndarray
     unit_sizes: np.ndarray | None = None
     delay: float = 0.0
+    since: UnixTime = 0.0  # a hint
 
 
 class HandleState(msgspec.Struct, array_like=True):
@@ -58,6 +61,11 @@ class HandleState(msgspec.Struct, array_like=True):
     leases: dict[int, Holding] = {}
     acknowledged: list[int] = []  # the leases of its last Ack, so that a repeat succeeds
     parked_outcomes: dict[int, Outcome] = {}
+    # Hints.
+    label: str = ""
+    heard_at: UnixTime = 0.0
+    writer_since: UnixTime = 0.0
+    began: dict[int, UnixTime] = {}  # of its parked writes and reservations, by their sequence
 
 
 class Stream(msgspec.Struct, array_like=True):
@@ -78,6 +86,15 @@ class Totals(msgspec.Struct, array_like=True):
     stale: int = 0
     evicted: int = 0
     sampled: int = 0  # units, and only where a setting shares samples
+
+
+class History(msgspec.Struct, array_like=True):
+    """Hints about the past, for `metrics`."""
+
+    write_times: WriteTimes = msgspec.field(default_factory=WriteTimes)
+    write_wait: Annotated[float, msgspec.Meta(ge=0, le=1e30)] = (
+        0.0  # seconds, of all writes that were parked and no longer are
+    )
 
 
 class Observer:
@@ -101,6 +118,12 @@ class Observer:
     def timer_started(self, kind: Literal["delay", "group"], subject: int) -> None:
         """A delay, named by its position, or an incomplete group, named by its id, has begun."""
 
+    def lease_started(self, lease: EntryId) -> None:
+        """Only with `max_lease_seconds`."""
+
+    def set_aside(self, reason: AsideReason, count: int) -> None:
+        """So many records are about to be set aside that no subscription had set aside."""
+
 
 class State:
     """The result of replaying the log up to `position`."""
@@ -114,7 +137,7 @@ class State:
         self.position = 0  # of the last entry that was applied
         self.revision = 0  # how often it has been configured
         self.settings = Settings()
-        self.records = Records(self._removing)
+        self.records = Records(self._removing, self._setting_aside)
         self.chunks = Chunks(self.records.table)
         self.next_id = 0
         self.stream = Stream()
@@ -136,6 +159,20 @@ class State:
         self.checkpoint_keys: list[str] = []
         self.checkpoint_size = 0
         self.uploads: list[str] = []  # the chunks of restores that are under way
+        self.time = 0.0  # of the entry that is being applied; for hints alone
+        self.history = History()
+
+    def _setting_aside(self, reason: AsideReason, count: int) -> None:
+        self.observer.set_aside(reason, count)
+
+    def note_beginning(self, entry_id: EntryId) -> None:
+        """Remember since when a write is parked or a reservation held, and forget those that have ended."""
+        handle = self.handles[entry_id.handle]
+        handle.began = {
+            sequence: time
+            for sequence, time in handle.began.items()
+            if (entry_id.handle, sequence) in self.parked or (entry_id.handle, sequence) in self.reservations
+        } | {entry_id.sequence: self.time}
 
     def _removing(self, rows: Rows) -> None:
         self.observer.removing(rows)

@@ -8,6 +8,7 @@ import numpy as np
 from rollstore._format.entries import MOST_IDS, is_int64, require
 from rollstore._format.notes import BFLOAT16
 from rollstore._format.state.chunks import NO_PART
+from rollstore._format.state.dropping import ASIDE_REASONS
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import CONSUMED, KEPT, SHELVED
 from rollstore._format.state.state import State
@@ -36,12 +37,14 @@ def check_state(state: State) -> None:
     found = (len(counted), records.size.total(counted), int(np.count_nonzero(retention == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
+    require((records.aside_reason[rows] < len(ASIDE_REASONS)).all(), "reasons")
+    require(len(state.history.write_times.ids) == len(state.history.write_times.times), "times")
     _check_deliveries(state, rows)
     _check_groups(state, rows)
     _check_parts(state, rows)
     _check_marks(state, rows)
     require(all((field.kind[rows] <= BFLOAT16).all() for field in records.noted.values()), "notes")
-    require(state.format > 1 or not records.noted, "settings")
+    require(state.format > 1 or not (records.noted or state.settings.max_lease_seconds), "settings")
     require(all(each.handle in state.handles for each in state.reservations), "reservations")
     for entry_id, entry in state.parked.items():
         require(entry_id.handle in state.handles, "parked writes")

@@ -276,7 +276,7 @@ def _store(model: Model, waiting: Waiting, default_priority: float) -> list[Reco
         elif offer.group is not None:
             record.group = whole[offer.group]
         if offer.lacking or offer.discarded:
-            model.set_aside(record, "lacking_fields")
+            model.set_aside(record, "lacking_fields" if offer.lacking else "discarded")
     return records
 
 

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 import redis
 
 from rollstore import ConfigError
+from rollstore_backends._redis_directories import SENTINEL_EXAMPLE
+from rollstore_backends._redis_failover import PrimaryLink
 from rollstore_backends._redis_link import Link
 
 _OLDEST = 7  # for stream ids such as `0-*`, and scripts that may run at maxmemory
 TO_READ = {"TYPE", "XRANGE", "HMGET"}
 TO_CREATE = {"MULTI", "EXEC", "XADD", "HSET", "SCAN"}
+TO_CONFIRM_READS = {"EVAL", "HSET", "HDEL", "WAIT"}
 TO_GUARD = {"EVAL", "HDEL"}
 _PURPOSES = {
     "write": {"MULTI", "EXEC", "XADD", "HSET"},
+    "wait for replicas": {"WAIT"},
     "free memory": {"XREVRANGE", "XTRIM", "HDEL"},
     "wait without polling": {"XREAD"},
     "read from a full server, or check the log in the same step as it appends": {"EVAL"},
@@ -23,8 +27,10 @@ _PURPOSES = {
 }
 
 
-def check_version(link: Link) -> None:
+def check_version(link: Link | PrimaryLink) -> None:
     info, hello = link.replies([[b"INFO", b"server"], [b"HELLO", b"2"]])  # an ACL cannot forbid HELLO
+    if isinstance(info, bytes) and b"_mode:sentinel" in info:
+        raise ConfigError(f"the server is a sentinel, which needs a URL such as {SENTINEL_EXAMPLE}")
     if isinstance(info, bytes) and (found := re.search(rb"redis_version:([\d.]+)", info)):
         version = found[1].decode()
     elif isinstance(hello, list) and b"version" in hello:
@@ -35,7 +41,7 @@ def check_version(link: Link) -> None:
         raise ConfigError(f"the server is Redis {version}, and Rollstore needs {_OLDEST}.0 or later")
 
 
-def forbidden_commands(link: Link, log: bytes, chunks: bytes) -> set[str]:
+def forbidden_commands(link: Link | PrimaryLink, log: bytes, chunks: bytes) -> set[str]:
     """Those that an ACL denies or the server has renamed. Each is tried in a form that changes nothing."""
     unused = chunks + b":none"
     trials = [
@@ -52,6 +58,7 @@ def forbidden_commands(link: Link, log: bytes, chunks: bytes) -> set[str]:
         [b"UNLINK", unused],
         [b"SCAN", b"0", b"COUNT", b"1"],
         [b"EVAL", b"#!lua flags=no-writes\nreturn 1", b"0"],
+        *([[b"WAIT", b"0", b"1"]] if isinstance(link, PrimaryLink) else []),
         [b"MULTI"],
         [b"EXEC"],
     ]
@@ -74,7 +81,7 @@ def describe(forbidden: set[str]) -> str:
     )
 
 
-def risks(link: Link) -> Iterator[str]:
+def risks(link: Link | PrimaryLink) -> Iterator[str]:
     [reply] = link.replies([b"CONFIG GET appendonly appendfsync maxmemory maxmemory-policy".split()])
     if isinstance(reply, Exception):  # hosted servers often disable CONFIG
         return

@@ -16,7 +16,10 @@ _READ_BYTES = 512 << 10
 class Link:
     """It connects on first use, and again after a failure."""
 
-    def __init__(self, url: str, timeout: float, connect_args: Mapping[str, Any]) -> None:
+    def __init__(
+        self, url: str, timeout: float, connect_args: Mapping[str, Any], resends: bool = True
+    ) -> None:
+        self.url, self._resends = url, resends
         timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         fixed = {"protocol": 2, "decode_responses": False, "socket_read_size": _READ_BYTES}
         with reading_url(url, TypeError, ValueError):
@@ -33,7 +36,7 @@ class Link:
 
     def replies(self, commands: Sequence[Command]) -> list[Any]:
         """For each command its reply, or the ResponseError."""
-        if self._has_answered:
+        if self._has_answered and self._resends:
             # Servers and proxies close idle connections. Any other failure is the engine's to retry.
             with contextlib.suppress(redis.ConnectionError):
                 return self._exchange(commands)

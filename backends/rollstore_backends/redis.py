@@ -1,7 +1,9 @@
 """Buffers in Redis, shared over the network: a stream holds the log, and a hash the chunks."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -12,6 +14,8 @@ from rollstore.plugins import redact
 from rollstore_backends import _redis_checks
 from rollstore_backends._guard import Guard, GuardedBackend, LogChanged, Page
 from rollstore_backends._options import TIMEOUT, seconds, warn_once
+from rollstore_backends._redis_directories import CLUSTER_EXAMPLE, directory_for
+from rollstore_backends._redis_failover import FAILOVER_TIMEOUT, PrimaryLink
 from rollstore_backends._redis_link import Command, Link, raise_first_error
 from rollstore_backends._server_urls import check_server_url
 
@@ -42,10 +46,17 @@ _ADD_BEFORE_CHUNKS = _GUARDED_ADD % (b"flags=allow-oom", b"", _FIELD, _NOTE_NEW_
 _UNDO_CHUNKS = b"""#!lua flags=allow-oom
 local new = redis.call('HMGET', KEYS[1], '')[1]
 if new then for _, key in ipairs(cjson.decode(new)) do redis.call('HDEL', KEYS[1], key, '') end end"""
+# WAIT covers the log up to this connection's last write. So a reader makes one that leaves nothing behind.
+_EMPTY_WRITE = b"""#!lua flags=allow-oom
+redis.call('HSET', KEYS[1], '', '') redis.call('HDEL', KEYS[1], '')"""
 
 
 class RedisBackend(GuardedBackend):
-    """Options: `timeout`, the seconds that the server may stay silent, and `connect_args` for redis-py."""
+    """Options: `timeout`, the seconds that the server may stay silent, and `connect_args` for redis-py.
+
+    Where there are replicas: `min_replicas` that must confirm each write, `failover_timeout`, the seconds
+    that a call waits for them or for a new primary, and `sentinel_args` for the connections to sentinels.
+    """
 
     durable = True
     sharing = "network"
@@ -59,30 +70,57 @@ class RedisBackend(GuardedBackend):
         create: bool = True,
         timeout: float = TIMEOUT,
         connect_args: Mapping[str, Any] | None = None,
+        min_replicas: int = 0,
+        failover_timeout: float = FAILOVER_TIMEOUT,
+        sentinel_args: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(path, name)
         check_server_url(path, "redis://host:6379/0")
         self._timeout = seconds("timeout", timeout)
         prefix = f"rollstore:{{{quote(name, safe='')}}}"
         self._log, self._chunks = f"{prefix}:log".encode(), f"{prefix}:chunks".encode()
-        self._link, self._waiter = (Link(path, self._timeout, connect_args or {}) for _ in range(2))
+        if type(min_replicas) is not int or min_replicas < 0:
+            raise ConfigError(f"the option min_replicas must be a whole number, got {min_replicas!r}")
+        failover_timeout = seconds("failover_timeout", failover_timeout)
+        connect_args = connect_args or {}
+        self._link_to = functools.partial(Link, timeout=self._timeout, connect_args=connect_args)
+        self._directory = directory_for(path, self._log, self._timeout, connect_args, sentinel_args or {})
+        self._link: Link | PrimaryLink
+        self._write: Callable[..., Any]
+        if self._directory.follows_failovers or min_replicas:
+            self._link = PrimaryLink(
+                self._directory, self._timeout, connect_args, min_replicas, failover_timeout
+            )
+            self._write = functools.partial(self._link.call, replicated=True)
+        else:
+            self._link = self._link_to(path)
+            self._write = self._link.call
+        self._waiter: Link | None = None
+        self._confirmed = 0  # the replicas have the log up to this position
         try:
             self._check_server(create)
         except BaseException as error:
             self.close()
             if isinstance(error, redis.exceptions.NoPermissionError):  # such as SELECT, while connecting
                 raise ConfigError(str(error)) from None
+            if isinstance(error, redis.exceptions.MovedError):
+                raise ConfigError(f"the server is part of a cluster: write {CLUSTER_EXAMPLE}") from None
             raise
 
     def _check_server(self, create: bool) -> None:
         _redis_checks.check_version(self._link)
         forbidden = _redis_checks.forbidden_commands(self._link, self._log, self._chunks)
         # A user who may only read can still open a buffer that is there.
-        if forbidden & _redis_checks.TO_READ or (
-            not self._has_log() and create and forbidden & _redis_checks.TO_CREATE
+        if (
+            forbidden & _redis_checks.TO_READ
+            or (not self._has_log() and create and forbidden & _redis_checks.TO_CREATE)
+            or ("WAIT" in forbidden and "XADD" not in forbidden)
         ):
             raise ConfigError(f"the server {_redis_checks.describe(forbidden)}")
         self._can_guard = not forbidden & _redis_checks.TO_GUARD
+        self._confirms_reads = (
+            isinstance(self._link, PrimaryLink) and not forbidden & _redis_checks.TO_CONFIRM_READS
+        )
         if forbidden:
             warn_once(f"Redis at {redact(self.path)} {_redis_checks.describe(forbidden)}")
         for risk in _redis_checks.risks(self._link) if create else ():
@@ -108,12 +146,12 @@ class RedisBackend(GuardedBackend):
         if chunks:
             commands.insert(0, [b"HSET", self._chunks, *_pairs(chunks)])
         try:
-            replies = self._link.call([b"MULTI"], *commands, [b"EXEC"])
+            replies = self._write([b"MULTI"], *commands, [b"EXEC"])
         except redis.exceptions.OutOfMemoryError:
             if chunks:
                 raise
             # Readers must still lease and acknowledge on a full server, since that is what frees memory.
-            return self._link.call([b"EVAL", _ADD_WHEN_FULL, b"1", self._log, _FIELD, header], *after)
+            return self._write([b"EVAL", _ADD_WHEN_FULL, b"1", self._log, _FIELD, header], *after)
         raise_first_error(replies)
         return replies[-1]
 
@@ -125,9 +163,9 @@ class RedisBackend(GuardedBackend):
         arguments = [b"2", self._log, self._chunks, *known, b"%d" % max(limit, 1), header]
         pairs = _pairs(chunks)
         if len(chunks) <= _SCRIPT_CHUNKS and sum(map(len, pairs)) <= _SCRIPT_BYTES:
-            added = self._link.call([b"EVAL", _ADD_WITH_CHUNKS if chunks else _ADD_ALONE, *arguments, *pairs])
+            added = self._write([b"EVAL", _ADD_WITH_CHUNKS if chunks else _ADD_ALONE, *arguments, *pairs])
         else:
-            added, *_ = replies = self._link.call(
+            added, *_ = replies = self._write(
                 [b"MULTI"],
                 [b"EVAL", _ADD_BEFORE_CHUNKS, *arguments, *pairs[::2]],
                 [b"HSET", self._chunks, *pairs],
@@ -137,7 +175,8 @@ class RedisBackend(GuardedBackend):
             raise_first_error(replies)
         if added is None:
             raise LogChanged
-        return int(added[0][2:]), _headers_in(added[1])
+        self._confirmed = int(added[0][2:])
+        return self._confirmed, _headers_in(added[1])
 
     def append_after(
         self, known: tuple[int, bytes], header: bytes, chunks: Mapping[str, Chunk], limit: int
@@ -160,7 +199,19 @@ class RedisBackend(GuardedBackend):
         return _headers_in(self._append(header, chunks, self._range(start, limit)))
 
     def headers(self, start: int, limit: int) -> list[tuple[int, bytes]]:
-        return _headers_in(self._link.call(self._range(start, limit)) or [])
+        while True:
+            page = _headers_in(self._link.call(self._range(start, limit)) or [])
+            if not (self._confirms_reads and page) or self._is_replicated(page[-1]):
+                return page
+
+    def _is_replicated(self, entry: tuple[int, bytes]) -> bool:
+        """Waits for the replicas, so that no handle acts on an entry that a failover can still undo."""
+        if entry[0] > self._confirmed:
+            empty_write = [b"EVAL", _EMPTY_WRITE, b"1", self._chunks + b":none"]
+            if _headers_in(self._write(empty_write, self._range(entry[0], 1))) != [entry]:
+                return False
+            self._confirmed = entry[0]
+        return True
 
     def load(self, keys: Sequence[str]) -> list[Chunk | None]:
         found = self._link.call([b"HMGET", self._chunks, *map(str.encode, keys)]) if keys else []
@@ -179,25 +230,41 @@ class RedisBackend(GuardedBackend):
     def wait(self, position: int, timeout: float) -> None:
         block = max(math.floor(1000 * min(timeout, self._timeout / 2)), 1)  # 0 would mean for ever
         command = [b"XREAD", b"COUNT", b"1", b"BLOCK", b"%d" % block, b"STREAMS", self._log]
+        if self._waiter is None or self._waiter.url != self._link.url:
+            self._close_waiter()
+            self._waiter = self._link_to(self._link.url)
         self._waiter.call([*command, b"0-%d" % position])
 
     def names(self) -> list[str]:
-        keys, cursor = set(), b"0"
-        while True:
-            cursor, page = self._link.call([b"SCAN", cursor, *b"MATCH rollstore:{*}:log COUNT 1000".split()])
-            keys.update(page)
-            if cursor == b"0":
-                return [unquote(key[len("rollstore:{") : -len("}:log")]) for key in keys]
+        keys = _log_keys(self._link)
+        for url in self._directory.other_primaries():
+            with contextlib.closing(self._link_to(url)) as link:
+                keys |= _log_keys(link)
+        return [unquote(key[len("rollstore:{") : -len("}:log")]) for key in keys]
 
     def chunk_keys(self) -> list[str]:
         return [key.decode() for key in self._link.call([b"HKEYS", self._chunks])]
 
     def destroy(self) -> None:
-        self._link.call([b"UNLINK", self._log, self._chunks])
+        self._write([b"UNLINK", self._log, self._chunks])
+        self._confirmed = 0
 
     def close(self) -> None:
         self._link.close()
-        self._waiter.close()
+        self._close_waiter()
+
+    def _close_waiter(self) -> None:
+        if self._waiter:
+            self._waiter.close()
+
+
+def _log_keys(link: Link | PrimaryLink) -> set[bytes]:
+    keys, cursor = set(), b"0"
+    while True:
+        cursor, page = link.call([b"SCAN", cursor, *b"MATCH rollstore:{*}:log COUNT 1000".split()])
+        keys.update(page)
+        if cursor == b"0":
+            return keys
 
 
 def _pairs(chunks: Mapping[str, Chunk]) -> list[bytes]:

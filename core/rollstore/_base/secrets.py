@@ -17,7 +17,7 @@ _IN_A_URL = [
         # The same without "://", or with a part of it.
         r"^(\s*(?:[\w+.-]*[:;]?[/\\]{1,3})?[^:/\\]*:)(?!/)(.*)(?=@)",
         # Redis and a server have no need of a user, so people leave out the colon too.
-        r"^(\s*(?:rediss?|rollstore)://)([^:]*)(?=@)",
+        r"^(\s*(?:rediss?(?:\+sentinel|\+cluster)?|rollstore)://)([^:]*)(?=@)",
         # Without the "@", the password stands where a port, or the placeholder for one, should.
         r"^(\s*[\w+.-]+://[^:/@\[]*:)(?!(?:\d*|[$<{]*port[>}]?)(?:[/?,#]|\s*$))([^@]*)$",
         # A parameter, up to the next one.

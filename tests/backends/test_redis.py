@@ -1,11 +1,9 @@
-import re
-from pathlib import Path
-
 import pytest
 import redis
 
 import rollstore
 from rollstore_backends.redis import RedisBackend
+from tests.support import manual
 from tests.support.servers import Redis6Server, RedisServer
 
 EVICTING = ["--maxmemory", "50mb", "--maxmemory-policy", "allkeys-lru"]
@@ -39,6 +37,18 @@ def test_settings_that_can_lose_data_are_warned_of_once(server, advice, start_se
             assert buffer.write({"x": 1}).tolist() == [expected_id]
     assert [message.rpartition(": ")[2] for message in caplog.messages] == advice
     assert "hunter2" not in caplog.text
+
+
+def test_the_settings_and_the_password_in_the_manual_work(start_server, tmp_path, opened, caplog):
+    settings = manual.block("backends.md", "ini", "appendonly").splitlines()
+    arguments = [word for line in settings for word in f"--{line}".split()]
+    server = start_server(RedisServer(appendfsync=None, password="hunter2", arguments=arguments))
+    names = {"rollstore": rollstore, "password": "hunter2"}
+    manual.run(
+        "backends.md", "py", "connect_args", folder=tmp_path, names=names, replace={"6379": server.port}
+    )
+    assert len(opened(rollstore.open(server.url, create=False))) == 0
+    assert caplog.messages == []
 
 
 def test_a_full_server_refuses_writes_whole_and_can_be_drained(start_server, opened):
@@ -146,8 +156,7 @@ def test_any_other_forbidden_command_is_warned_of_at_open(command, as_user, capl
 
 
 def test_the_commands_in_the_manual_are_enough(as_user, caplog):
-    manual = (Path(__file__).parents[2] / "docs/backends.md").read_text()
-    [rules] = re.findall(r"^ACL SETUSER \S+ on \S+ (.*)", manual, re.MULTILINE)
+    rules = manual.block("backends.md", "redis", "ACL SETUSER").partition(">password")[2]
     buffer = rollstore.open(as_user(rules))
     buffer.write({"x": 1})
     assert buffer.take(1, timeout=0)["x"].tolist() == [1]

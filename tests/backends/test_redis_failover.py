@@ -7,6 +7,7 @@ import pytest
 import rollstore
 from rollstore.testing import check
 from rollstore_backends.redis import RedisBackend
+from tests.support import manual
 from tests.support.helpers import eventually, in_thread, numbered, numbers, until_waiting
 from tests.support.redis_groups import RedisCluster, RedisSentinel, ask
 from tests.support.servers import HOST, RedisServer, free_port
@@ -114,6 +115,17 @@ def test_min_replicas_refuses_to_go_on_with_fewer(start_server, opened):
     primary.kill()
     ask(replica, "REPLICAOF", "NO", "ONE")
     assert numbers(opened(rollstore.open(replica.url)).take(1, timeout=0)) == [0]
+
+
+def test_the_example_and_the_user_in_the_manual_work(start_server, tmp_path, opened, caplog):
+    group = start_server(RedisSentinel(down_after=60))
+    ask(group.primary, *manual.block("backends.md", "redis", "ACL SETUSER").split(), "+wait")
+    replace = {"26379": group.sentinel.port, "://": "://trainer:password@"}
+    names = {"rollstore": rollstore}
+    names = manual.run("backends.md", "py", "+sentinel", folder=tmp_path, names=names, replace=replace)
+    assert ask(group.replica, "HLEN", "rollstore:{default}:chunks") == 1
+    assert opened(names["buffer"]).take(1, timeout=0)["reward"] == [1.0]
+    assert caplog.messages == []
 
 
 def test_the_kit_passes_through_sentinel_and_wrong_urls_are_explained(start_server):

@@ -1,4 +1,3 @@
-import itertools
 import threading
 import time
 
@@ -20,10 +19,11 @@ QUICK_KIT = [
 
 def write_until(stop, buffer):
     """Returns how many writes were confirmed."""
-    for number in itertools.count():
-        if stop.is_set():
-            return number
-        buffer.write(numbered(number))
+    written = 0
+    while not stop.is_set():
+        buffer.write(numbered(written))
+        written += 1
+    return written
 
 
 def assert_no_call_notices(settings, disturb, opened):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollstore._api.buffer import Buffer
+from rollstore._api.buffer_argument import argument_config, takes_buffer
 from rollstore._api.opening import open as open_buffer
 from rollstore._base.names import require
 from rollstore._base.secrets import redact
@@ -21,6 +22,7 @@ __all__ = [
     "open_argument",
     "redact",
     "require",
+    "takes_buffer",
 ]
 
 
@@ -36,4 +38,4 @@ def file_format(name: str) -> Any:
 
 def open_argument(argument: str, name: str | None, **settings: Any) -> Buffer:
     """Open what a command's user gave as a buffer: a URL, a path or a config file, and `--name`."""
-    return open_buffer(argument, **settings, **({} if name is None else {"name": name}))
+    return open_buffer(argument_config(argument, name, settings))

@@ -79,12 +79,12 @@ def lines_of(modules):
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
 
 
-def command_lines():
-    for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
-        yield f"$ rollstore {name}"
-        yield from (
-            f"$ rollstore {name} {flag}" for p in command.params for flag in p.opts + p.secondary_opts
-        )
+def command_lines(command=None, line="$ rollstore"):
+    command = command or typer.main.get_command(build_app())
+    yield from (f"{line} {flag}" for p in command.params for flag in p.opts + p.secondary_opts)
+    for name, each in getattr(command, "commands", {}).items():
+        yield f"{line} {name}"
+        yield from command_lines(each, f"{line} {name}")
 
 
 def _parameters(line):

@@ -137,4 +137,4 @@ def test_the_audit_allows_either_outcome_of_a_write_that_was_cut_short(tmp_path)
 
 def test_without_gymnasium_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "gymnasium", None)
-    assert 'pip install ".[demo]"' in str(CliRunner().invoke(build_app(), ["demo"]).exception)
+    assert 'pip install "rollstore[demo]"' in str(CliRunner().invoke(build_app(), ["demo"]).exception)

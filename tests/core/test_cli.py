@@ -182,7 +182,7 @@ def test_backends_gives_guarantees_and_says_why_the_rest_do_not_load(tmp_path):
         "queue": "offered by both",
         "broken": "no_such_module",
         "wrong": "not a subclass",
-        "redis": 'pip install ".[redis]"',
+        "redis": 'pip install "rollstore[redis]"',
     }
     for name, reason in reasons.items():
         assert reason in found[name]["error"]

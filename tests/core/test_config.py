@@ -164,7 +164,9 @@ def test_import_loads_no_driver():
 )
 def test_missing_extra_gets_its_install_command(module, arguments, extra):
     program = f"import sys, rollstore\nsys.modules[{module!r}] = None\ntry: rollstore.open({arguments})\n"
-    assert f'pip install ".[{extra}]"' in run_python(program + "except rollstore.ConfigError as e: print(e)")
+    assert f'pip install "rollstore[{extra}]"' in run_python(
+        program + "except rollstore.ConfigError as e: print(e)"
+    )
 
 
 def test_json_file_is_a_config_unless_it_is_a_buffer(tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import rollstore
@@ -40,11 +40,33 @@ def scanned(reader: Any) -> Iterator[rollstore.Batch]:
     return reader.scan(rows_per_block(stats["bytes"] / max(stats["size"], 1)))  # type: ignore[no-any-return]
 
 
-def buffer_records(buffer: Any) -> Iterator[dict[str, Any]]:
+def buffer_records(buffer: Any, warn: Callable[[str], None]) -> Iterator[dict[str, Any]]:
     """The records of another buffer, with their metadata as an exported file has it."""
     with opened(buffer, create=False) as reader:
+        if hasattr(reader, "stats") and (lost := list(_left_behind(reader.stats()))):
+            warn(
+                f"an import takes only records, and gives them new ids. It leaves behind {'; '.join(lost)}. "
+                "To keep everything, use `rollstore copy`, or a snapshot."
+            )
         for batch in scanned(reader):
             if batch.present(METADATA["priority"]).all():  # an export that was opened as a JSONL buffer
                 yield from batch.records()
             else:
                 yield from (record | metadata for record, metadata in exported_records(batch))
+
+
+def _left_behind(stats: dict[str, Any]) -> Iterator[str]:
+    subscriptions = stats["subscriptions"]
+    if aside := max(counts["set_aside"] for counts in subscriptions.values()):
+        yield f"the records that are set aside ({aside:,})"
+    unread = {name: sum(counts.values()) - counts["set_aside"] for name, counts in subscriptions.items()}
+    if ahead := [repr(name) for name, count in unread.items() if count < stats["size"]]:
+        yield f"the acknowledgements of {', '.join(ahead)}, so those records are unread again"
+    if stats["incomplete_groups"]:
+        yield f"which groups are incomplete ({stats['incomplete_groups']:,})"
+    if stats["marks"]:
+        yield f"the marks {', '.join(map(repr, stats['marks']))}"
+    with rollstore.open("queue://") as new:
+        defaults = new.stats()["settings"]
+    if changed := [name for name, value in stats["settings"].items() if value != defaults[name]]:
+        yield f"the settings {', '.join(changed)}"

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from rollstore import ConfigError
-from rollstore.plugins import hookimpl, redact
+from rollstore.plugins import hookimpl, redact, takes_buffer
 from rollstore_contrib.data import export_data, import_data
 from rollstore_contrib.data._exact import plain
 from rollstore_contrib.data._handles import Named
@@ -55,8 +55,8 @@ def rollstore_preview(source: str, name: str | None, count: int) -> list[dict[st
 
 @hookimpl
 def rollstore_commands(app: Any) -> None:
-    app.command("import")(import_command)
-    app.command("export")(export_command)
+    app.command("import")(takes_buffer(import_command))
+    app.command("export")(takes_buffer(export_command))
 
 
 def import_command(

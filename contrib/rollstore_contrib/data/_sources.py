@@ -44,8 +44,8 @@ def _blocks(given: Any, options: Options) -> Generator[Block]:
     if isinstance(given, os.PathLike):
         given = os.fspath(given)
     if isinstance(given, str) and is_buffer(given, options):
-        records = buffer_records(Named(given, options.table))
-        yield from gathered(records, Source(redact(given), io.BytesIO(), options))
+        source = Source(redact(given), io.BytesIO(), options)
+        yield from gathered(buffer_records(Named(given, options.table), source.warn), source)
     elif isinstance(given, str) and not _is_database(given, options):
         with contextlib.closing(_files.sources(given, options)) as sources:
             for source, items in sources:
@@ -74,7 +74,7 @@ def _is_database(text: str, options: Options) -> bool:
 def _items(given: Any, source: Source) -> Iterator[Any]:
     options, library = source.options, type(given).__module__.partition(".")[0]
     if hasattr(given, "update_priorities"):
-        yield from buffer_records(given)
+        yield from buffer_records(given, source.warn)
     elif isinstance(given, str) or library == "sqlalchemy":
         from rollstore_contrib.data._formats.sql import read_database
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rollstore import Batch, Buffer, ConfigError
-from rollstore.plugins import hookimpl, open_argument, require
+from rollstore.plugins import hookimpl, open_argument, require, takes_buffer
 
 _BufferArgument = Annotated[str, typer.Argument(metavar="BUFFER", help="A URL, a path or a config file.")]
 _NameOption = Annotated[str | None, typer.Option(help="The buffer's name in that storage.")]
@@ -17,8 +17,8 @@ _BATCH_BYTES, _BATCH_RECORDS = 8 << 20, 8192
 
 @hookimpl
 def rollstore_commands(app: typer.Typer) -> None:
-    app.command()(query)
-    app.command()(report)
+    app.command()(takes_buffer(query))
+    app.command()(takes_buffer(report))
 
 
 def query(

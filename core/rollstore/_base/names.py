@@ -21,6 +21,7 @@ _EXTRA_OF_MODULE = {
     "lz4": "data",
     "PIL": "data",
     "av": "video",
+    "google": "rlds",
     "google_crc32c": "rlds",
     "cryptography": "tls",
     "hypothesis": "testing",
@@ -44,7 +45,8 @@ def load_failure(what: str, error: Exception) -> ConfigError:
     module = error.name if isinstance(error, ImportError) else None
     extra = _EXTRA_OF_MODULE.get((module or "").partition(".")[0])
     if extra:
-        return ConfigError(f'{what} needs the {extra} extra: pip install ".[{extra}]"')
+        # pip adds an extra to the Rollstore that is installed, so this works in any folder.
+        return ConfigError(f'{what} needs the {extra} extra: pip install "rollstore[{extra}]"')
     return ConfigError(f"{what} could not be loaded: {type(error).__name__}: {error}")
 
 

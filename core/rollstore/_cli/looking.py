@@ -7,13 +7,12 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-import numpy as np
 import typer
 
 from rollstore._api.buffer import Buffer
 from rollstore._base.errors import ConfigError, RecordError
-from rollstore._batches.batch import Batch
 from rollstore._cli.output import AsJson, console, print_json, show, table
+from rollstore._cli.records import entries_of, print_entries
 from rollstore._extensions.registry import installed_plugins
 from rollstore.plugins import open_argument
 
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 
 BufferArgument = Annotated[str, typer.Argument(metavar="BUFFER", help="A URL, a path or a config file.")]
 NameOption = Annotated[str | None, typer.Option(help="The buffer's name in that storage.")]
-
-_PREVIEW_CHARACTERS = 300
 
 
 def stats(
@@ -122,51 +119,14 @@ def head(
     try:
         with open_argument(buffer, name, create=False) as opened:
             batches = opened.scan(min(count, 256))
-            entries = list(itertools.islice(itertools.chain.from_iterable(map(_entries, batches)), count))
+            entries = list(itertools.islice(itertools.chain.from_iterable(map(entries_of, batches)), count))
     except (ConfigError, RecordError):
+        if not buffer:  # a Ray buffer that is only named
+            raise
         previews = installed_plugins()[0].hook.rollstore_preview(source=buffer, name=name, count=count)
         if not previews:
             raise
         entries = previews[0]
-    if as_json:
-        print_json(entries)
-        return
-    if not entries:
+    if not entries and not as_json:
         print("The buffer holds no records.", file=sys.stderr)
-    for entry in entries:
-        fields = list(_fields(entry.pop("record")))
-        title = ", ".join(f"{key} {_preview(value)}" for key, value in entry.items() if value is not None)
-        show(title, style="bold")
-        if fields:
-            show(table(fields))
-        print()
-
-
-def _entries(batch: Batch) -> Iterator[dict[str, Any]]:
-    metadata = {
-        "id": batch.ids.tolist(),
-        "priority": batch.priorities.tolist(),
-        "version": [None if version < 0 else version for version in batch.versions.tolist()],
-        "group": batch.groups.tolist(),
-        "episode": [None if episode < 0 else episode for episode in batch.episodes.tolist()],
-        "uses": batch.uses.tolist(),
-        "record": batch.records(),
-    }
-    return (dict(zip(metadata, values, strict=True)) for values in zip(*metadata.values(), strict=True))
-
-
-def _fields(record: dict[Any, Any], prefix: str = "  ") -> Iterator[tuple[str, str, str]]:
-    for key, value in record.items():
-        if isinstance(value, dict) and value:
-            yield from _fields(value, f"{prefix}{key}.")
-        elif isinstance(value, np.ndarray):
-            yield f"{prefix}{key}", f"{value.dtype}{list(value.shape)}", _preview(value)
-        else:
-            yield f"{prefix}{key}", type(value).__name__, _preview(value)
-
-
-def _preview(value: Any) -> str:
-    # `legacy` prints a scalar without its type. NumPy 1.26 knows no later style than this one.
-    with np.printoptions(precision=4, threshold=16, edgeitems=3, legacy="1.21"):
-        text = " ".join(str(value).split()) if isinstance(value, np.ndarray) else repr(value)
-    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[:_PREVIEW_CHARACTERS]}..."
+    print_entries(entries, as_json)

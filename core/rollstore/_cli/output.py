@@ -52,6 +52,13 @@ def print_json(value: Any) -> None:
     print(json.dumps(plain(value), allow_nan=False), flush=True)
 
 
+def print_result(as_json: bool, result: dict[str, Any], sentence: str) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(sentence))
+
+
 def plain(value: Any) -> Any:
     """The value in JSON's types. Bytes become base64, and what JSON has no number for becomes text."""
     if isinstance(value, np.longdouble | np.clongdouble):  # which no Python number holds

@@ -8,12 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from rollstore._api.opening import restore
+from rollstore._api.buffer_argument import argument_config
+from rollstore._api.copying import check_destination, restore_snapshot
 from rollstore._base.errors import ConfigError, CorruptionError
 from rollstore._base.secrets import redact
+from rollstore._cli.copying import destination
 from rollstore._cli.looking import BufferArgument, NameOption
 from rollstore._cli.output import AsJson, print_json, printable
-from rollstore._config.config import StorageConfig, make_config
+from rollstore._config.config import StorageConfig
 from rollstore._engine.opening import no_such_buffer, open_backend
 from rollstore._extensions.registry import find_backend
 from rollstore._repair import verification
@@ -33,14 +35,14 @@ def verify(
     buffer: BufferArgument, name: NameOption = None, as_json: AsJson = False, dest: _Destination = None
 ) -> None:
     """Check the log, the checkpoint and every stored record. Changes nothing; exits with 1 on damage."""
-    config = _config(buffer, name, create=False)
+    config = argument_config(buffer, name, {"create": False})
     report: dict[str, Any] = {"name": config.name}
     try:
         with _inspector(config) as inspector:
             findings = verification.verify(inspector)
             report |= _described(findings)
             if dest is not None:
-                report["salvage"] = _salvage(inspector, findings, _destination(dest, config.name))
+                report["salvage"] = _salvage(inspector, findings, destination(dest, config.name, {}))
     except CorruptionError as error:
         report |= {"intact": False, "problems": [*report.get("problems", []), str(error)]}
     if as_json:
@@ -62,21 +64,9 @@ def compact(buffer: BufferArgument, name: NameOption = None, as_json: AsJson = F
         print("Compacted {name!r}: {records:,} records.".format(**report))
 
 
-def _config(argument: str, name: str | None, **settings: Any) -> StorageConfig:
-    return make_config(argument, settings | ({} if name is None else {"name": name}))
-
-
-def _destination(argument: str, name: str) -> StorageConfig:
-    """With the source's name, unless a config file gives another."""
-    config = _config(argument, None)
-    if not config.wrap_in_ray and config.storage_type == "queue":
-        raise ConfigError("a buffer in memory would end with this command: use a file such as rescued.db")
-    return config if config.name != StorageConfig.name else _config(argument, name)
-
-
 @contextlib.contextmanager
 def _inspector(config: StorageConfig) -> Iterator[Inspector]:
-    if is_served(config):
+    if is_served(config) or (config.wrap_in_ray and not config.path):
         raise ConfigError("verify reads the storage itself: give the URL or file that the server was given")
     if config.shards > 1:
         raise ConfigError("verify reads one stored buffer: give a shard's own name, without shards")
@@ -105,10 +95,11 @@ def _described(findings: Findings) -> dict[str, Any]:
 
 
 def _salvage(inspector: Inspector, findings: Findings, dest: StorageConfig) -> dict[str, Any]:
+    check_destination(dest)
     with tempfile.TemporaryDirectory(prefix="rollstore-") as folder:
         snapshot = os.path.join(folder, "salvaged")
         saved = salvage(inspector, findings.history, snapshot)
-        restore(snapshot, dest).close()
+        restore_snapshot(snapshot, dest).close()
     return {"path": redact(dest.path), "name": dest.name} | saved._asdict()
 
 

@@ -66,11 +66,16 @@ def find_actor(name: str, shard: int, namespace: str | None) -> Any:
         return None
 
 
+def all_actors() -> list[tuple[str, str, int]]:
+    """The namespace, the buffer's name and the shard of each."""
+    listed = ray.util.list_named_actors(all_namespaces=True)
+    matches = ((each["namespace"], _ACTOR_NAME.fullmatch(each["name"])) for each in listed)
+    return sorted((namespace, unquote(match[2]), int(match[1] or 0)) for namespace, match in matches if match)
+
+
 def running_actors(namespace: str | None) -> list[tuple[str, int]]:
     """The buffer's name and the shard of each."""
-    listed = ray.util.list_named_actors(all_namespaces=True)
-    matches = (_ACTOR_NAME.fullmatch(each["name"]) for each in listed if each["namespace"] == namespace)
-    return sorted((unquote(match[2]), int(match[1] or 0)) for match in matches if match)
+    return [(name, shard) for its_namespace, name, shard in all_actors() if its_namespace == namespace]
 
 
 def holders_of(file: str) -> Iterator[tuple[str, str]]:

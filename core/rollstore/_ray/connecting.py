@@ -18,6 +18,7 @@ from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
 from rollstore._ray import cluster
 from rollstore._ray.transport import RayTransport
+from rollstore._service import snapshot_transfer
 from rollstore._service.bypass import OpenStorage
 from rollstore._service.connection import Connection, tell
 from rollstore._service.messages import Address, Destroy, Join, Plan, Stop
@@ -26,6 +27,7 @@ from rollstore._service.transport import Transport
 from rollstore._sharding import snapshots
 from rollstore._sharding.engine import ShardedEngine
 from rollstore._storage.backend import Backend
+from rollstore._storage.snapshot_files import ClientPath, opened_snapshot
 
 _BYPASS = "bypass"  # the one option that is not the storage's
 
@@ -35,8 +37,9 @@ def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
     config = dataclasses.replace(config, options=_storage_options(config))
     address, handle = address_of(config), secrets.randbits(63)
     restores_shards = snapshot is not None and config.shards > 1
+    sends_snapshot = restores_shards or isinstance(snapshot, ClientPath)
     # Hooks run in the client, and need not be picklable.
-    join = Join(dataclasses.replace(config, hooks=()), address, "" if restores_shards else snapshot)
+    join = Join(dataclasses.replace(config, hooks=()), address, "" if sends_snapshot else snapshot)
     actor = cluster.find_actor(config.name, 0, config.ray_namespace)
     if actor is not None and restores_shards and not _stop_if_unused(actor, config):
         raise ConfigError(f"{config.name!r} already exists there: destroy it, or restore under another name")
@@ -46,6 +49,9 @@ def open_engine(config: StorageConfig, snapshot: str | None) -> Engine:
         if snapshot is not None and restores_shards:
             shards = [_shard_transport(config, shard, config.shards) for shard in range(config.shards)]
             snapshots.send(shards, handle, snapshot)
+        elif isinstance(snapshot, ClientPath):
+            with opened_snapshot(snapshot, "rb") as file:
+                snapshot_transfer.send(_transport(actor, config), handle, file)
         first = Connection(_transport(actor, config), join, handle)
     except RollstoreError as error:
         with contextlib.suppress(RollstoreError):

@@ -42,6 +42,14 @@ def stop_remote_buffer(config: StorageConfig) -> bool:
     return stop_actors(config.name, config.ray_namespace, address_of(config))
 
 
+def running_buffers() -> list[tuple[str, str]]:
+    """The namespace and the name of each."""
+    join_ray()
+    from rollstore._ray.cluster import all_actors
+
+    return [(namespace, name) for namespace, name, shard in all_actors() if not shard]
+
+
 def _note_fork() -> None:
     global _inherited
     _inherited = getattr(sys.modules.get("ray"), "is_initialized", bool)()

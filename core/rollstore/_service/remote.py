@@ -12,19 +12,20 @@ import numpy as np
 from rollstore._base import signals
 from rollstore._base.errors import CorruptionError, LeaseLostError, RecordError, RollstoreError
 from rollstore._base.waiting import Deadline, Steps, T, run
-from rollstore._engine.commands import Size
+from rollstore._engine.commands import SaveSnapshot, Size
 from rollstore._engine.interface import Change, Command, Engine, Found, Reason
 from rollstore._format.settings import Settings
 from rollstore._format.state.recent_keys import own_key
 from rollstore._records.column_set import ColumnSet
 from rollstore._selection.read import Read
-from rollstore._service import messages
+from rollstore._service import messages, snapshot_transfer
 from rollstore._service.ahead import ReadingLoop
 from rollstore._service.bypass import Bypass, OpenStorage
 from rollstore._service.connection import Connection
 from rollstore._service.messages import Again, Located, ReadCall, WriteCall
 from rollstore._service.transport import ServerGoneError
 from rollstore._storage.backend import Sharing
+from rollstore._storage.snapshot_files import ClientPath, opened_snapshot
 
 
 class RemoteEngine(Engine):
@@ -96,6 +97,10 @@ class RemoteEngine(Engine):
     def execute(self, command: Command[T]) -> T:
         if type(command) is not Size:
             self._loop.interrupt()
+        if type(command) is SaveSnapshot and isinstance(command.path, ClientPath):
+            with opened_snapshot(command.path, "wb") as file:
+                snapshot_transfer.fetch(self.connection, self.connection.ask(messages.StartSnapshot()), file)
+            return None  # type: ignore[return-value]
         return self.connection.ask(command)  # type: ignore[no-any-return]
 
     def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:

@@ -16,6 +16,7 @@ MOST_HELLO_BYTES = 16 << 10
 
 class Hello(msgspec.Struct):
     name: str  # of the buffer
+    lists: bool = False  # the client wants only the names of the buffers
 
 
 class Storage(msgspec.Struct):
@@ -30,6 +31,7 @@ class Greeting(msgspec.Struct):
     may_return: bool = True  # whether another server may listen here after this one
     storage: Storage | None = None  # told only on a Unix socket, and so only to the server's own user
     refusal: str = ""
+    names: list[str] | None = None  # if the hello asked for them
 
 
 def frame(number: int, message: Parts) -> bytes:

@@ -19,6 +19,7 @@ from rollstore._base.logs import logger
 from rollstore._base.secrets import secrets_in
 from rollstore._config.config import StorageConfig, stored_settings
 from rollstore._config.settings import STORED
+from rollstore._engine.listing import stored_names
 from rollstore._engine.opening import check_on_their_own, open_backend
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
@@ -58,6 +59,7 @@ class Host:
         self._first, self._factory = config, find_backend(config.storage_type or "", hooks)
         backend, caller = open_backend(config, self._factory)
         caller.call_once(backend.close)
+        self._is_private = backend.sharing == "private"
         inherited: dict[str, Any] = dict.fromkeys(STORED)
         self._config = dataclasses.replace(config, path=backend.path, **inherited)
         self.storage = f"{config.storage_type} {backend.path}"
@@ -172,7 +174,11 @@ class Host:
 
     def _welcome(self, link: Link, connection: socket.socket, message: memoryview) -> None:
         try:
-            station = self._station(msgspec.msgpack.decode(message, type=Hello).name)
+            hello = msgspec.msgpack.decode(message, type=Hello)
+            if hello.lists:
+                self._start(self._send_names(link))
+                return
+            station = self._station(hello.name)
         except (msgspec.DecodeError, ValueError, RollstoreError, RecursionError) as error:
             _refuse_hello(link, 0, str(error))
             link.close()
@@ -194,6 +200,17 @@ class Host:
         except OSError:
             station.leave()
         link.close()
+
+    async def _send_names(self, link: Link) -> None:
+        link.receive = lambda *_: link.close()  # one answer is all that this connection gets
+        try:
+            if self._is_private:
+                names = sorted(name for name, station in self._stations.items() if station.is_in_use)
+            else:
+                names = await asyncio.to_thread(stored_names, self._config, self._factory)
+            link.send(plain_frame(Greeting(names=names)))
+        except RollstoreError as error:
+            _refuse_hello(link, 0, str(error))
 
     def _refuse(self, link: Link, number: int, reason: str) -> None:
         link.send(frame(number, self._wire.encode(Reply(error=MalformedError(reason)))))

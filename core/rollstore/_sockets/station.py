@@ -58,6 +58,11 @@ class Station:
         else:
             self._loop.call_later(_IDLE_SECONDS, self._end_if_idle)
 
+    @property
+    def is_in_use(self) -> bool:
+        """On storage that ends with the server, this says whether the buffer exists."""
+        return self._server.is_needed
+
     def stop(self) -> None:
         self._has_ended = True
         self._soon(self._loop.stop)

@@ -24,6 +24,7 @@ from rollstore._sockets.frames import HEAD, MARK, MOST_HELLO_BYTES, Greeting, He
 _CONNECT_SECONDS = 10.0
 _MOST_IDLE = 4
 _FIRST_READ_BYTES = 64 << 10
+_MOST_NAMES_BYTES = 64 << 20
 
 
 class SocketTransport:
@@ -66,6 +67,19 @@ class SocketTransport:
     def greet(self) -> None:
         """May raise Unreachable."""
         self._idle.append(self._connect())
+
+    def buffer_names(self) -> list[str]:
+        """Of all the buffers that the server can give."""
+        self.label = f"the server at {self._endpoint}"
+        try:
+            self._connect(lists=True).close()
+        except Unreachable as error:
+            raise BackendError(
+                f"{self.label} cannot be reached ({error}): start it with `rollstore serve`"
+            ) from None
+        if self.greeting.names is None:
+            raise _not_a_server(self.label)
+        return self.greeting.names
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -112,13 +126,15 @@ class SocketTransport:
             raise BackendError(f"{self.label} refuses: {greeting.refusal}")
         self.greeting = greeting
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, lists: bool = False) -> socket.socket:
         with self._explaining(), contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(self._open_socket())
             if self._tls:
                 connection = on_failure.enter_context(self._tls.wrap_socket(connection))
-            connection.sendall(plain_frame(Hello(self._name)))
-            self._take_greeting(self._receive(connection, 0, MOST_HELLO_BYTES))
+            connection.sendall(plain_frame(Hello(self._name, lists)))
+            self._take_greeting(
+                self._receive(connection, 0, _MOST_NAMES_BYTES if lists else MOST_HELLO_BYTES)
+            )
             connection.settimeout(None)
             on_failure.pop_all()
             return connection

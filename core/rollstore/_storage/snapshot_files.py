@@ -11,6 +11,10 @@ from rollstore._base.secrets import redact, scrub, secrets_in
 from rollstore._format.snapshot import MAGIC
 
 
+class ClientPath(str):
+    """A path that the client opens itself, even for a buffer in Ray, whose actor would open any other."""
+
+
 def full_path(path: str | os.PathLike[str]) -> str:
     """A server has a working directory of its own."""
     return name if "://" in (name := os.fspath(path)) else os.path.abspath(os.path.expanduser(name))

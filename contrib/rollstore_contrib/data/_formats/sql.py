@@ -39,7 +39,8 @@ def read_database(database: Any, source: Source) -> Iterator[Any]:
                 if own and not _find(inspector, tables, options.table):
                     url = _url(database) if isinstance(database, str | sa.URL) else connection.engine.url
                     stack.close()
-                    yield from buffer_records(Named(url.render_as_string(hide_password=False), options.table))
+                    buffer = Named(url.render_as_string(hide_password=False), options.table)
+                    yield from buffer_records(buffer, source.warn)
                     return
                 statement = _select(inspector, tables, source)
             rows = connection.execute(statement, execution_options={"yield_per": 256})

@@ -15,7 +15,7 @@ JPEG = b"\xff\xd8\xff"
 
 
 def _pillow() -> Any:
-    return require("PIL.Image", 'Pillow, for images (pip install ".[data]"),')
+    return require("PIL.Image", "reading or writing images")
 
 
 def pixels(data: bytes | np.ndarray, source: Source) -> np.ndarray:
@@ -47,9 +47,7 @@ class Video:
 
     def __init__(self, file: IO[bytes], stack: contextlib.ExitStack, tolerance: float) -> None:
         # The format is fixed, because some others are lists of files or addresses to open.
-        self._container = stack.enter_context(
-            require("av", 'reading videos (pip install ".[video]")').open(file, "r", format="mp4")
-        )
+        self._container = stack.enter_context(require("av", "reading videos").open(file, "r", format="mp4"))
         self._stream, self._tolerance = self._container.streams.video[0], tolerance
         self._frames: Iterator[Any] = iter(())
         self._time = math.inf

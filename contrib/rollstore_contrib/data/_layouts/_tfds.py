@@ -14,7 +14,7 @@ from rollstore_contrib.data import Folder, Source
 from rollstore_contrib.data._layouts._images import Images
 
 _SHARD = re.compile(r"[^/]*-(\w+)\.tfrecord-\d+(-of-\d+)?")
-_PURPOSE = 'reading TFRecord files (pip install ".[rlds]")'
+_PURPOSE = "reading TFRecord files"
 _MASK = 0xA282EAD8
 _MESSAGES = {
     "Example": [("features", "Features", "OPTIONAL")],

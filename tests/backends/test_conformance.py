@@ -2,8 +2,10 @@ from rollstore.testing import check
 from rollstore.testing._run import _GUARANTEES
 
 NEED_PROCESSES = {"process_race", "exactly_once", "killed_reader"}
+NEED_HANDLES = {"shared_view", "thread_race", "stalled_append"}
+NEED_DURABILITY = {"reopening", "killed_writer", "killed_midway"}
 SKIPPED = {
-    "queue": NEED_PROCESSES | {"shared_view", "thread_race", "reopening", "killed_writer", "listed_names"},
+    "queue": NEED_PROCESSES | NEED_HANDLES | NEED_DURABILITY | {"listed_names"},
     "duckdb": NEED_PROCESSES,
     "s3": NEED_PROCESSES,
 }

@@ -2,12 +2,14 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import indent
 
 import pytest
+
+from tests.support import manual
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 EXAMPLE = REPOSITORY / "contrib/example-backend"
@@ -21,11 +23,10 @@ def run(*command, folder):
 
 
 def test_the_guide_quotes_the_example_as_it_is():
-    guide = (REPOSITORY / "docs/writing-a-backend.md").read_text()
     files = "".join(path.read_text() for path in EXAMPLE.rglob("*") if path.suffix in (".py", ".toml"))
-    quotes = re.findall(r"^```(?:py|toml)\n(.*?)^```", guide, re.DOTALL | re.MULTILINE)
+    quotes = manual.blocks("writing-a-backend.md", "py") + manual.blocks("writing-a-backend.md", "toml")
     assert len(quotes) >= 5
-    assert [quote for quote in quotes if quote not in files] == []
+    assert [quote for quote in quotes if quote not in files and indent(quote, "    ") not in files] == []
 
 
 @pytest.mark.packaging
@@ -35,10 +36,10 @@ def test_it_installs_beside_the_wheel_and_passes_the_kit_by_name(tmp_path):
     run(sys.executable, "-m", "venv", "clean", folder=tmp_path)
     [wheel], programs = tmp_path.glob("dist/*.whl"), tmp_path / "clean/bin"
     run(programs / "pip", "install", "--no-compile", f"{wheel}[testing]", EXAMPLE, folder=tmp_path)
-    (tmp_path / "buffer.yaml").write_text("storage_type: lmdb\npath: store\n")
+    program, *arguments = manual.block("writing-a-backend.md", "sh").splitlines()[-1].split()
 
-    report = json.loads(run(programs / "rollstore", "check", "buffer.yaml", "--json", folder=tmp_path))
+    report = json.loads(run(programs / program, *arguments, "--json", folder=tmp_path))
 
     assert {result["outcome"] for result in report["results"]} == {"passed"}
-    assert (tmp_path / "store/data.mdb").exists()
+    assert (tmp_path / "scratch.lmdb/data.mdb").exists()
     run(programs / "pytest", "-p", "no:cacheprovider", "-k", "positions", EXAMPLE, folder=tmp_path)

@@ -137,7 +137,7 @@ def test_a_writer_that_is_always_ahead_keeps_nobody_reading(faulty, opened, monk
     assert len(list(Inspector(backend, reader._handle.engine.replica.caller).headers())) < 150
 
 
-def test_the_kit_passes_a_backend_with_short_pages(faulty, monkeypatch):
+def test_short_pages_break_no_guarantee_but_that_of_their_size(faulty, monkeypatch):
     monkeypatch.setattr(Faulty, "page", 2)
     report = check(faulty, only=["header_order", "append_and_read", "append_after", "trim", "model_queue"])
     assert report.passed, report

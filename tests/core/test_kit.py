@@ -14,6 +14,7 @@ from rollstore import Chunk
 from rollstore._tables import table, trees
 from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
+from tests.support import manual
 
 ROOT = Path(__file__).parents[2]
 MODELS = ["model_queue", "model_replay", "model_groups", "model_episodes", "model_changes", "model_rollouts"]
@@ -138,9 +139,16 @@ def test_a_users_jsonl_file_gets_no_lines_and_no_neighbours(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_the_commands_in_the_manual_run(tmp_path):
+    shorter = {"rollstore check": "rollstore check --only positions", "model_groups": "trim"}
+    printed = manual.shell("conformance.md", "sh", folder=tmp_path, replace=shorter)
+    assert "1 passed, 0 failed" in printed
+    assert '"guarantee": "trim"' in printed
+
+
 def test_the_manual_lists_every_guarantee_with_its_promise():
-    manual = (ROOT / "docs" / "conformance.md").read_text()
+    page = (ROOT / "docs" / "conformance.md").read_text()
     results = check({"storage_type": f"{__name__}:Leaky"}).results
-    assert re.findall(r"^\| `(\w+)` \| (.*) \|$", manual.partition("## Guarantees")[2], re.M) == [
+    assert re.findall(r"^\| `(\w+)` \| (.*) \|$", page.partition("## Guarantees")[2], re.M) == [
         (result.guarantee, result.promise) for result in results
     ]

@@ -62,8 +62,8 @@ class Backend(ABC):
     def headers(self, start: int, limit: int) -> Sequence[tuple[int, bytes]]:
         """The first kept headers at `start` or later, in order, with their positions.
 
-        It gives at most `limit`. It may give fewer, but at least two if there are two and `limit` allows it.
-        Where it cuts a page short must depend only on the headers, such as on their number or bytes.
+        It gives `limit` of them if there are that many, for a `limit` of up to 1,024. Only a page that has
+        two headers and 64 KiB may end early, and where it ends must depend only on the headers.
         """
 
     @abstractmethod

@@ -66,7 +66,7 @@ def header_order(scratch: Scratch) -> None:
     ]:
         expected = [entry for entry in log if entry[0] >= start][:limit]
         expect_equal(f"headers({start}, {limit})", read_log(backend, start, limit), expected)
-    expect(len(backend.headers(1, 2)) == 2, "a page may be short, but not shorter than two headers")
+    expect_equal("the length of headers(1, 2)", len(backend.headers(1, 2)), 2)
 
 
 def chunks_kept(scratch: Scratch) -> None:
@@ -248,14 +248,14 @@ def separate_names(scratch: Scratch) -> None:
     (key,) = chunk_keys(1, 1, 1)
     chunks = [Chunk.from_records([{"name": name}]) for name in names]
     for name, backend, chunk in zip(names, backends, chunks, strict=True):
-        expect_chunks(backend, {key: None})
+        expect_chunks(backend, {key: None}, f"in the new buffer {name!r}")
         expect_equal(f"the first position in {name!r}", backend.append(name.encode(), {key: chunk}), 1)
     backends[0].append(b"second", {})
     backends[0].trim(2)
     backends[0].drop([key])
     for name, backend, chunk in list(zip(names, backends, chunks, strict=True))[1:]:
         expect_equal(f"the log of {name!r}", read_log(backend), [(1, name.encode())])
-        expect_chunks(backend, {key: chunk})
+        expect_chunks(backend, {key: chunk}, f"in {name!r}, after a drop in {names[0]!r}")
 
 
 def listed_names(scratch: Scratch) -> None:

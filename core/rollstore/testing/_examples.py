@@ -10,6 +10,8 @@ from rollstore._storage.backend import Backend
 from rollstore._storage.chunk import Chunk
 from rollstore.testing._expecting import Broken, expect_equal, expect_identical
 
+Log = list[tuple[int, bytes]]
+
 _DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64"
 
 
@@ -48,15 +50,15 @@ def chunks_of(header: bytes) -> dict[str, Chunk]:
     }
 
 
-def append_some(backend: Backend, count: int, writer: int = 1) -> list[tuple[int, bytes]]:
+def append_some(backend: Backend, count: int, writer: int = 1) -> Log:
     """Returns the positions that `append` gave, each with its header."""
     headers = [header_of(writer, number) for number in range(1, count + 1)]
     return [(backend.append(header, chunks_of(header)), header) for header in headers]
 
 
-def read_log(backend: Backend, start: int = 0, limit: int = 100_000) -> list[tuple[int, bytes]]:
+def read_log(backend: Backend, start: int = 0, limit: int = 100_000) -> Log:
     """Page by page, as the engine does."""
-    log: list[tuple[int, bytes]] = []
+    log: Log = []
     while len(log) < limit and (page := backend.headers(start, limit - len(log))):
         log += [(position, header) for position, header in page]
         if page[-1][0] < start:  # it ignores `start`, and would never end
@@ -65,26 +67,41 @@ def read_log(backend: Backend, start: int = 0, limit: int = 100_000) -> list[tup
     return log
 
 
-def expect_chunks(backend: Backend, expected: dict[str, Any]) -> None:
+def expect_chunks(backend: Backend, expected: dict[str, Any], when: str = "") -> None:
     """Each key must load as its chunk, or as None."""
     loaded = backend.load(list(expected))
-    expect_equal(f"the length of load() for {len(expected)} keys", len(loaded), len(expected))
-    for (key, chunk), got in zip(expected.items(), loaded, strict=True):
-        if got is None or chunk is None:
-            if got is not chunk:
-                raise Broken(f"chunk {key} is missing" if got is None else f"chunk {key} should not be there")
-        elif records := chunk.records():
+    expect_equal(f"the length of load() for {len(expected):,} keys", len(loaded), len(expected))
+    found = dict(zip(expected, loaded, strict=True))
+    for complaint, wanted in (("is missing", True), ("should not be there", False)):
+        keys = [key for key, chunk in expected.items() if (chunk is not None) == wanted]
+        if wrong := [key for key in keys if (found[key] is not None) != wanted]:
+            first = f"chunk {wrong[0]} {complaint} {when}".rstrip()
+            raise Broken(f"{first} ({len(wrong):,} of {len(keys):,} are)")
+    for key, got in found.items():
+        if got is None:
+            continue
+        if records := expected[key].records():
             expect_identical(f"chunk {key}", got.records(), records)
         else:
-            expect_equal(f"the bytes of chunk {key}", got.to_bytes(key), chunk.to_bytes(key))
+            expect_equal(f"the bytes of chunk {key}", got.to_bytes(key), expected[key].to_bytes(key))
 
 
-def all_chunks(log: list[tuple[int, bytes]]) -> dict[str, Chunk]:
+def all_chunks(log: Log) -> dict[str, Chunk]:
     return {key: chunk for _, header in log for key, chunk in chunks_of(header).items()}
 
 
-def expect_log(backend: Backend, log: list[tuple[int, bytes]]) -> None:
+def expect_log(backend: Backend, log: Log) -> None:
     """The backend must hold just these headers, and their chunks."""
     expect_equal("the log", read_log(backend), log)
     if log:
         expect_chunks(backend, all_chunks(log))
+
+
+def follow(backend: Backend, seen: Log) -> None:
+    """Read on as an engine does, for which a gap or a header without its chunks is fatal."""
+    page = read_log(backend, len(seen) + 1)
+    expected = list(range(len(seen) + 1, len(seen) + 1 + len(page)))
+    expect_equal("the positions read during a race", [position for position, _ in page], expected)
+    if page:
+        expect_chunks(backend, all_chunks(page))
+    seen += page

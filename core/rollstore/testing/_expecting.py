@@ -1,18 +1,14 @@
 """How a guarantee says that it is broken. These are not `assert`, which `python -O` would remove."""
 
-import reprlib
-import struct
 import traceback
 from typing import Any
 
 import numpy as np
 
+from rollstore.testing._differences import difference, difference_in_bits
+
 PATIENCE = 60.0
 """Seconds to wait for what should happen at once. Generous, since machines are loaded."""
-
-_brief = reprlib.Repr()
-_brief.maxlist = _brief.maxdict = 12
-_brief.maxother = _brief.maxstring = 120
 
 
 class Broken(AssertionError):
@@ -37,7 +33,7 @@ def expect(holds: object, complaint: str) -> None:
 
 def expect_equal(what: str, got: Any, expected: Any) -> None:
     if got != expected:
-        raise Broken(f"{what}: expected {_brief.repr(expected)}, got {_brief.repr(got)}")
+        raise Broken(f"{what}: {difference(got, expected)}")
 
 
 def expect_identical(what: str, got: Any, expected: Any) -> None:
@@ -56,8 +52,8 @@ def expect_identical(what: str, got: Any, expected: Any) -> None:
             f"the dtype and shape of {what}", (got.dtype, got.shape), (expected.dtype, expected.shape)
         )
         if got.tobytes() != expected.tobytes():
-            raise Broken(f"the bits of {what}: expected {_brief.repr(expected)}, got {_brief.repr(got)}")
+            raise Broken(f"the bits of {what}: {difference_in_bits(got, expected)}")
     elif isinstance(expected, float):
-        expect(struct.pack("d", got) == struct.pack("d", expected), f"{what}: expected {expected}, got {got}")
+        expect_identical(what, np.float64(got), np.float64(expected))
     else:
         expect_equal(what, got, expected)

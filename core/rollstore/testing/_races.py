@@ -13,20 +13,12 @@ from rollstore._base.errors import EndOfStream, WriterLostError
 from rollstore._config.config import StorageConfig
 from rollstore._extensions.registry import find_backend
 from rollstore._storage.backend import Backend
-from rollstore.testing._examples import (
-    all_chunks,
-    chunks_of,
-    expect_chunks,
-    expect_log,
-    header_of,
-    read_log,
-)
+from rollstore.testing._examples import Log, chunks_of, expect_log, follow, header_of
 from rollstore.testing._expecting import PATIENCE, Broken, expect, expect_equal
 from rollstore.testing._scratch import Scratch, open_backend
 from rollstore.testing._workers import Process, in_thread
 
 Pause = Callable[[], object]
-Log = list[tuple[int, bytes]]
 
 
 def _start(scratch: Scratch, job: Callable[..., Iterator[Any]], *args: Any) -> Process:
@@ -42,16 +34,6 @@ def _start_together(processes: list[Process]) -> None:
         process.resume()
 
 
-def _follow(backend: Backend, seen: Log) -> None:
-    """Read on as an engine does, for which a gap or a header without its chunks is fatal."""
-    page = read_log(backend, len(seen) + 1)
-    expected = list(range(len(seen) + 1, len(seen) + 1 + len(page)))
-    expect_equal("the positions read during a race", [position for position, _ in page], expected)
-    if page:
-        expect_chunks(backend, all_chunks(page))
-    seen += page
-
-
 def _race(backend: Backend, writer: int, count: int) -> tuple[Log, Log]:
     """Returns what it appended and what it read."""
     appended: Log = []
@@ -59,7 +41,7 @@ def _race(backend: Backend, writer: int, count: int) -> tuple[Log, Log]:
     for number in range(count):
         header = header_of(writer, number)
         appended.append((backend.append(header, chunks_of(header)), header))
-        _follow(backend, seen)
+        follow(backend, seen)
         expect(appended[-1] in seen, f"append returned position {appended[-1][0]}, which is not its header's")
     return appended, seen
 
@@ -161,7 +143,7 @@ def _appending(pause: Pause, config: StorageConfig, writer: int) -> Iterator[Any
 def killed_writer(scratch: Scratch) -> str:
     """An append that has returned survives SIGKILL, and none is left half done."""
     scratch.needs_durability()
-    name, rng, kills = scratch.name(), random.Random(scratch.seed), scratch.amount(1, 12)
+    name, rng, kills = scratch.name(), random.Random(scratch.seed), scratch.amount(2, 12)
     promised: Log = []
     for writer in range(kills):
         process = _start(scratch, _appending, scratch.config(name), writer)
@@ -173,7 +155,7 @@ def killed_writer(scratch: Scratch) -> str:
             backend, header = scratch.backend(name), header_of(kills, writer)
             promised.append((backend.append(header, chunks_of(header)), header))
             log: Log = []
-            _follow(backend, log)
+            follow(backend, log)
             expect_equal("the appends lost to the kill", sorted(set(promised) - set(log)), [])
     return f"{len(promised)} appends, {kills} killed"
 

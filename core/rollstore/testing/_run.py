@@ -12,7 +12,7 @@ from rollstore._base.logs import logger
 from rollstore._base.names import require, unknown
 from rollstore._base.secrets import redact, scrub, secrets_in
 from rollstore._config.config import StorageConfig, Target, make_config
-from rollstore.testing import _buffers, _contract, _races
+from rollstore.testing import _buffers, _contract, _midway, _races, _sizes
 from rollstore.testing._expecting import NotApplicable, describe
 from rollstore.testing._model import guarantees as model
 from rollstore.testing._report import Report, Result
@@ -20,10 +20,13 @@ from rollstore.testing._scratch import PREFIX, Scratch
 
 Guarantee = Callable[[Scratch], str | None]
 
-_OF_THE_BACKEND: list[Guarantee] = [*_contract.GUARANTEES, *_races.GUARANTEES]
+_OF_THE_BACKEND: list[Guarantee] = [
+    guarantee for section in (_contract, _sizes, _races, _midway) for guarantee in section.GUARANTEES
+]
 _GUARANTEES: dict[str, Guarantee] = {
     guarantee.__name__: guarantee
-    for guarantee in (*_contract.GUARANTEES, *_buffers.GUARANTEES, *model.GUARANTEES, *_races.GUARANTEES)
+    for section in (_contract, _sizes, _buffers, model, _races, _midway)
+    for guarantee in section.GUARANTEES
 }
 
 
@@ -72,9 +75,19 @@ def _without_warnings() -> Iterator[None]:
         logger.removeFilter(about_others)
 
 
+def _naming(names: list[str]) -> str:
+    """So that a failure can be matched with the storage's own logs."""
+    if not names:
+        return ""
+    shown = [repr(name) if len(name) < 80 else f"{name[:36]!r}...{name[-8:]!r}" for name in names[-12:]]
+    earlier = f", and {len(names) - len(shown)} earlier ones" * (len(names) > len(shown))
+    return f"\nin buffer{'s' * (len(names) > 1)} {', '.join(shown)}{earlier}"
+
+
 def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes: list[str]) -> Result:
     outcome: Literal["passed", "failed", "skipped"]
     started = time.monotonic()
+    scratch.names_used.clear()
     try:
         if scratch.is_remote and guarantee in _OF_THE_BACKEND:
             raise NotApplicable("it tests the backend itself: run it on the storage, without Ray or a server")
@@ -85,7 +98,8 @@ def _test(guarantee: Guarantee, scratch: Scratch, config: StorageConfig, causes:
     except NotApplicable as reason:
         outcome, detail = "skipped", str(reason)
     except Exception as error:
-        outcome, detail = "failed", scrub(describe(error), secrets_in(config.path, config.options))
+        complaint = describe(error) + _naming(scratch.names_used)
+        outcome, detail = "failed", scrub(complaint, secrets_in(config.path, config.options))
     return Result(guarantee.__name__, guarantee.__doc__ or "", outcome, detail, time.monotonic() - started)
 
 

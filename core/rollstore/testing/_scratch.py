@@ -57,6 +57,7 @@ class Scratch:
         self._config = _only_the_storage(config)
         self._caller = Caller(self._config.path or "", PREFIX + "*", config.options)
         self._blocks: list[tuple[contextlib.ExitStack, list[str]]] = []
+        self.names_used: list[str] = []
         if self.is_served:  # its storage is the server's business
             open(self.config(_new_name())).destroy()
             self.kind: Any = Backend
@@ -103,6 +104,7 @@ class Scratch:
     def name(self, name: str | None = None) -> str:
         """A new name, or one made from a new name, for a buffer that is destroyed when the block ends."""
         self._blocks[-1][1].append(name := name or _new_name())
+        self.names_used.append(name)
         return name
 
     def config(self, name: str, **settings: Any) -> StorageConfig:

@@ -1,8 +1,12 @@
 """Threads and processes that work for a guarantee, and that cannot make it wait for ever."""
 
 import contextlib
+import functools
+import math
+import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import IO, Any, TypeVar, cast
 
-from rollstore.testing._expecting import PATIENCE, Broken, expect
+from rollstore.testing._expecting import PATIENCE, Broken, describe, expect
 
 T = TypeVar("T")
 
@@ -44,19 +48,51 @@ def in_thread(what: str, function: Callable[..., T], *args: Any) -> Callable[[],
     return result
 
 
+def _messages(stream: IO[bytes]) -> Iterator[tuple[str, Any]]:
+    """Until the other end closes, or dies in the middle of one."""
+    with stream, contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            yield pickle.load(stream)
+
+
+def _send(stream: IO[bytes], kind: str, value: Any) -> None:
+    pickle.dump((kind, value), stream)
+    stream.flush()
+
+
+def in_fork(work: Callable[[Callable[[Any], None]], T]) -> tuple[list[Any], T | None]:
+    """Run `work(report)` in a fork. Gives what it reported, and its result or None after a SIGKILL.
+
+    Only for a `Process` that has opened no storage.
+    """
+    reading, writing = os.pipe()
+    if not (child := os.fork()):
+        try:
+            signal.alarm(math.ceil(PATIENCE))  # or one that hangs would outlive the kit
+            replies = os.fdopen(writing, "wb")
+            try:
+                _send(replies, "result", work(functools.partial(_send, replies, "report")))
+            except Exception as error:
+                _send(replies, "error", describe(error))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    messages = list(_messages(os.fdopen(reading, "rb")))
+    status, last = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), dict(messages)
+    expect("error" not in last, last.get("error", ""))
+    expect("result" in last or status == -signal.SIGKILL, f"it exited with status {status}")
+    return [value for kind, value in messages if kind == "report"], last.get("result")
+
+
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """In the child: run one generator, and send each value that it yields."""
-
-    def send(kind: str, value: Any) -> None:
-        pickle.dump((kind, value), replies)
-        replies.flush()
-
+    send = functools.partial(_send, replies)
     try:
         job, args = pickle.load(requests)
         for value in job(requests.read, *args):
             send("value", value)
     except Exception as error:
-        send("error", f"{type(error).__name__}: {error}")
+        send("error", describe(error))
     else:
         send("end", None)
 
@@ -75,12 +111,8 @@ class Process:
         self._requests.flush()
 
     def _listen(self) -> None:
-        with (
-            cast(IO[bytes], self._child.stdout) as replies,
-            contextlib.suppress(EOFError, pickle.UnpicklingError),
-        ):
-            while True:
-                self._replies.put(pickle.load(replies))
+        for message in _messages(cast(IO[bytes], self._child.stdout)):
+            self._replies.put(message)
         status = self._child.wait()
         self._replies.put(("end", None) if self._killed else ("error", f"it exited with status {status}"))
 

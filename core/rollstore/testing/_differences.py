@@ -48,7 +48,7 @@ def _with_type(value: Any) -> str:
 
 
 def _lengths(got: Any, expected: Any) -> str:
-    unit = {bytes: "bytes", str: "characters"}.get(type(expected), "items")
+    unit = "bytes" if isinstance(got, bytes) else "characters" if isinstance(got, str) else "items"
     return f"expected {len(expected):,} {unit}, got {len(got):,}"
 
 

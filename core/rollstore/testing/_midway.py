@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -174,7 +176,7 @@ def _dying(pause: object, config: StorageConfig, kills: dict[str, int]) -> Itera
         promises = reports[-1]
         return result
 
-    def choose_steps(victim: _Victim) -> list[tuple[str, Step]]:
+    def choose_steps(victim: _Victim) -> tuple[list[tuple[str, Step]], list[str]]:
         steps = []
         for method, count in kills.items():
             times = StepTimes()
@@ -182,13 +184,17 @@ def _dying(pause: object, config: StorageConfig, kills: dict[str, int]) -> Itera
                 times.start_run()
                 victim.call(method, times.note)
             steps += [(method, step) for step in times.after_the_slowest(count)]
-        return steps
+        return steps, list(sys.modules)
 
     def die(method: str, at: Step, victim: _Victim) -> str:
         victim.call(method, lambda step: os.kill(os.getpid(), signal.SIGKILL) if step == at else None)
         return "it took another path"
 
-    for method, step in in_a_victim(choose_steps):
+    steps, modules = in_a_victim(choose_steps)
+    for module in modules:  # or each fork would import again what the driver imports on first use
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+    for method, step in steps:
         yield in_a_victim(functools.partial(die, method, step)) is None
         cause = f"after a process was killed in {method}, at {step}"
     in_a_victim(_Victim.check)

@@ -85,6 +85,17 @@ def test_ctrl_c_in_a_read_strands_and_loses_nothing(open_buffer, method):
     assert got + numbers(buffer.take(written, partial=True, timeout=0)) == list(range(written))
 
 
+def test_ctrl_c_in_reserve_holds_no_room(open_buffer):
+    buffer = open_buffer(capacity=10)
+    with handling(signal.SIGINT, signal.default_int_handler):
+        for at in points(signal.SIGINT):
+            with contextlib.suppress(KeyboardInterrupt):
+                with at:
+                    room = buffer.reserve(2)
+                room.release()
+            assert buffer.stats()["reserved"] == 0
+
+
 @pytest.mark.parametrize("call", ["write", "sample", "plain sample", "update_priorities", "writer"])
 def test_a_handler_may_save_a_snapshot_and_write_in_the_middle_of_any_call(open_buffer, tmp_path, call):
     buffer, handled = open_buffer(capacity=40, on_full="evict"), []

@@ -78,7 +78,12 @@ class Buffer(Writer, Reader, Queue):
 
         Room that is not used returns at the end of `with`, or when this handle dies.
         """
-        return Reservation(run(hold_room(self._handle, n, timeout), HeldRoom.release))
+        room = run(hold_room(self._handle, n, timeout), HeldRoom.release)
+        try:
+            return Reservation(room)
+        except BaseException:  # an interruption
+            room.release()
+            raise
 
     def acquire(self) -> int:
         return self._handle.engine.change_writers(+1)

@@ -35,7 +35,7 @@ class Groups(Unit):
     """Complete groups, each contiguous in the batch. A record without a group is a group of one.
 
     `varied` names an indexed field, such as the reward. A lease acknowledges unseen the groups in which it is
-    the same throughout, and a sample passes them over.
+    the same throughout, and a sample passes them over. It compares numbers and text, not arrays.
     """
 
     varied: str | None = None

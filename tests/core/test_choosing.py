@@ -84,6 +84,13 @@ def test_uniform_groups_are_acknowledged_unseen_and_counted(every_storage, opene
     assert (stats["size"], stats["totals"]["filtered"], stats["dropped"]["default"]["filtered"]) == (0, 5, 5)
 
 
+@pytest.mark.parametrize("wrapped", [lambda reward: np.array([reward]), lambda reward: [0, reward]])
+def test_rewards_in_arrays_are_not_taken_for_equal_because_their_lengths_are(open_buffer, wrapped):
+    queue = open_buffer(indexed=["reward"])
+    write_groups(queue, [wrapped(0.0), wrapped(1.0)])
+    assert len(queue.take(1, unit=Groups(varied="reward"), where={"reward": {">": 0}}, timeout=0)) == 2
+
+
 def test_uniform_groups_make_room_while_the_reader_waits(open_buffer):
     queue = open_buffer(indexed=["reward"], capacity=4)
     waiting = in_thread(queue.take, 2, unit=Groups(varied="reward"), timeout=60)

@@ -12,7 +12,7 @@ from rollstore._records.columns import OBJECT
 from rollstore._records.dtypes import is_numeric
 
 # The kinds of value. A record's is UNKNOWN until it has been described.
-UNKNOWN, ABSENT, OTHER, TEXT, LARGE_INT, NUMBER, FLOAT32, FLOAT16, BFLOAT16 = range(9)
+UNKNOWN, ABSENT, OTHER, TEXT, LARGE_INT, NUMBER, LENGTH, FLOAT32, FLOAT16, BFLOAT16 = range(10)
 NARROW_FLOATS = {"float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 _EXACT_UP_TO = 2**53
 
@@ -45,7 +45,7 @@ def note_value(value: Any) -> tuple[int, float, int]:
         return LARGE_INT, float(min(max(value, -(2**1023)), 2**1023)), _digest(hex(value))
     if isinstance(value, int | float):
         return NUMBER, float(value), 0
-    return (NUMBER, len(value), 0) if isinstance(value, np.ndarray | list | bytes) else (OTHER, 0, 0)
+    return (LENGTH, len(value), 0) if isinstance(value, np.ndarray | list | bytes) else (OTHER, 0, 0)
 
 
 def _digest(text: str) -> int:
@@ -59,7 +59,7 @@ def notes_on(batch: ColumnSet, name: str) -> Notes:
     column = batch.columns.get((name,)) or batch.columns.get(batch.path_of(name) or ())
     if column is not None and column.kind != OBJECT and is_numeric((values := column.values).dtype):
         if values.ndim > 1:
-            return _notes(NUMBER, values.shape[1], 0)
+            return _notes(LENGTH, values.shape[1], 0)
         if values.dtype.kind in "bf" or (
             values.dtype.kind in "iu" and (abs(values.astype(float)) < _EXACT_UP_TO).all()
         ):

@@ -159,7 +159,7 @@ def _bounds(value: Any) -> np.ndarray:
     A float32 reward of 0.7 is below the Python 0.7, so the bound is rounded as the stored value was.
     """
     bounds = np.full(notes.BFLOAT16 + 1, math.nan)
-    bounds[[notes.LARGE_INT, notes.NUMBER]] = number = notes.note_value(value)[1]
+    bounds[[notes.LARGE_INT, notes.NUMBER, notes.LENGTH]] = number = notes.note_value(value)[1]
     with np.errstate(over="ignore", invalid="ignore"):
         bounds[[notes.FLOAT32, notes.FLOAT16]] = np.float32(number), np.float16(number)
         bounds[notes.BFLOAT16] = np.array(number).astype(named_dtype("bfloat16"))

@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from rollstore._format.notes import OTHER
+from rollstore._format.notes import LENGTH, OTHER
 from rollstore._format.state.groups import NO_GROUP
 from rollstore._format.state.records import Records
 from rollstore._format.state.selections import Filter, GroupSelection, for_lease
@@ -14,7 +14,7 @@ from rollstore._tables.trees import MaxTree
 
 def are_uniform(selection: GroupSelection, anchors: np.ndarray, field: str) -> np.ndarray:
     """A mask of these eligible groups. A missing value or NaN equals nothing, and a record without a group
-    has nothing to equal.
+    has nothing to equal. Nor does an array, since only its length is known.
     """
     if not len(anchors):
         return np.zeros(0, bool)
@@ -22,8 +22,9 @@ def are_uniform(selection: GroupSelection, anchors: np.ndarray, field: str) -> n
     starts = sizes.cumsum() - sizes
     firsts = rows[np.repeat(starts, sizes)]
     same = (noted.number[rows] == noted.number[firsts]) & (noted.digest[rows] == noted.digest[firsts])
+    comparable = (noted.kind[rows] > OTHER) & (noted.kind[rows] != LENGTH)
     in_a_group: np.ndarray = selection.records.groups.id_of[anchors] != NO_GROUP
-    return in_a_group & np.logical_and.reduceat(same & (noted.kind[rows] > OTHER), starts)  # type: ignore[no-any-return]
+    return in_a_group & np.logical_and.reduceat(same & comparable, starts)  # type: ignore[no-any-return]
 
 
 def for_judging(records: Records, subscription: Subscription, field: str) -> Filter:

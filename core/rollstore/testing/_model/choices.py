@@ -247,7 +247,9 @@ def read(rng: Random, focus: Focus, leasing: bool) -> Read:
     if not focus.rollouts:
         return chosen
     if isinstance(chosen.unit, Groups) and rng.random() < 0.5:
-        chosen = chosen._replace(unit=Groups(rng.choice(["score", "score", "task", "terminated"])))
+        chosen = chosen._replace(
+            unit=Groups(rng.choice(["score", "score", "score", "task", "terminated", "image"]))
+        )
     if rng.random() < 0.5:
         chosen = chosen._replace(strategy=rng.choice([*_CURRICULA, *[Fifo()] * 7 * leasing]))
     if rng.random() < 0.5:

@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from rollstore._base.errors import ConfigError
 from rollstore.strategies import Near, Sorted
-from rollstore.testing._model.buffer import Model, Record
+from rollstore.testing._model.buffer import Model, Record, value_of
 from rollstore.testing._model.narrowing import Narrowing, indexed_value
 
 Unit = list[Record]
@@ -20,6 +22,8 @@ def check_indexed(model: Model, strategy: Any, unit: Any, budget: Budget | None)
 
 def is_uniform(members: Unit, field: str | None) -> bool:
     if field is None or not members[0].group:
+        return False
+    if any(isinstance(value_of(record.data, field), np.ndarray) for record in members):
         return False
     values = [indexed_value(record, field) for record in members]
     return all(value is not None and value == values[0] for value in values)

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from rollstore._api import mix
+from rollstore._api import mix, scan
 from rollstore._api.continuity import Continuity
 from rollstore._api.lease import AsyncLease, Lease
 from rollstore._api.view import View, given
@@ -128,6 +128,10 @@ def requeue_without_version(lease, delay=0, *, update=None, version=None, real=L
     real(lease, delay, update=update)
 
 
+def cursor_at_the_start(text, real=scan.parse_cursor):
+    return real(text)._replace(passed=0, given=0)
+
+
 # The part of the model and a seed at which it finds the fault; then what to replace, and with what.
 FAULTS = {
     "lifo": (
@@ -179,18 +183,19 @@ FAULTS = {
     "rewind: after a restart": ("changes", 2, checkpoint, "_load_format_2", forget_the_rewind),
     "attempt: replacing": ("rollouts", 0, attempts, "replace_lower", nothing),
     "attempt: late members": ("rollouts", 0, attempts, "late_members", nothing),
-    "attempt: after a timeout": ("rollouts", 0, groups.GroupTable, "incomplete_under", only_the_open_group),
-    "attempt: after a restart": ("rollouts", 0, checkpoint, "_load_format_2", forget_attempts),
+    "attempt: after a timeout": ("rollouts", 1, groups.GroupTable, "incomplete_under", only_the_open_group),
+    "attempt: after a restart": ("rollouts", 1, checkpoint, "_load_format_2", forget_attempts),
     "min_group_size": ("rollouts", 7, groups.GroupTable, "complete_early", groups.GroupTable.close),
-    "reserve: writing": ("rollouts", 0, writes, "_reservation_for", nothing),
-    "reserve: after a restart": ("rollouts", 0, checkpoint, "_load_format_2", forget_reservations),
+    "reserve: writing": ("rollouts", 1, writes, "_reservation_for", nothing),
+    "reserve: after a restart": ("rollouts", 5, checkpoint, "_load_format_2", forget_reservations),
     "budget: fitting": ("rollouts", 0, budgets, "fitting", one_unit_too_many),
     "budget: waiting": ("rollouts", 0, budgets, "fitting", never_used_up),
     "varied": ("rollouts", 0, variety, "are_uniform", lambda selection, anchors, field: anchors < 0),
-    "varied: waiting groups": ("rollouts", 0, reading, "for_judging", judge_only_ready_groups),
-    "distinct": ("rollouts", 0, read.Read, "distinct", False),
+    "varied: waiting groups": ("rollouts", 11, reading, "for_judging", judge_only_ready_groups),
+    "distinct": ("rollouts", 2, read.Read, "distinct", False),
     "curricula": ("rollouts", 0, curricula, "_finite", np.nan_to_num),
-    "requeue(version=)": ("rollouts", 0, Lease, "requeue", requeue_without_version),
+    "requeue(version=)": ("rollouts", 2, Lease, "requeue", requeue_without_version),
+    "scan(after=)": ("rollouts", 0, scan, "parse_cursor", cursor_at_the_start),
     "dropped: after a rewind": ("changes", 0, marks, "SKIP_REASONS", ()),
 }
 IN_MEMORY = {"plain sample", "staged write", "update in memory"}

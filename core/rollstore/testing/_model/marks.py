@@ -52,8 +52,8 @@ def _set_aside_newer(model: Model, subscription: str, max_version: int) -> None:
     doomed = [record for record in unread if record in newer or record.group in groups]
     for record in doomed:
         model.set_aside(record, "discarded", [subscription])
-    model.give_up_on(groups)
     model.settle(doomed)
+    model.give_up_on(groups)
     for key in {group.key for group in groups} - model.open_groups.keys():
         model.attempts.pop(key, None)
     for waiting in model.waiting:

@@ -1,4 +1,4 @@
-"""Actions of rollout workers: attempts at a prompt, reserved room, and rollouts that are made in parts."""
+"""Actions of rollout workers: attempts, reserved room, rollouts made in parts, and a pass over the tasks."""
 
 from random import Random
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from rollstore._base.errors import RecordError
 from rollstore.testing._expecting import expect_equal
-from rollstore.testing._model import choices, updates, writes
+from rollstore.testing._model import actions, choices, updates, writes
 from rollstore.testing._model.buffer import Room, Waiting, Write
 from rollstore.testing._model.changing import as_columns
 from rollstore.testing._model.comparing import Outcome, both_succeed
@@ -84,3 +84,23 @@ def continue_later(example: Example, pair: Pair, rng: Random) -> None:
         model.give_back(holding)
     if holding not in model.leases:
         del pair.leases[holding]
+
+
+def resume_scan(example: Example, pair: Pair, rng: Random) -> None:
+    """After deletes, and through any handle, it goes on in the order of the first scan."""
+
+    def scan(each: Pair, after: str | None) -> Any:
+        real = example.read(each.buffer, each.label, None, "scan", **plan, after=after)
+        both_succeed(real, Outcome(lambda: None))
+        return real.value
+
+    plan: dict[str, Any] = {"batch_size": 2, "shuffle": rng.random() < 0.5, "seed": rng.randrange(100)}
+    if not (batches := scan(pair, None)):
+        return
+    last_seen = rng.randrange(len(batches))
+    actions.delete(example, pair, rng)
+    stored = {record.id for record in example.model.records}  # also those that were set aside meanwhile
+    unseen = [number for batch in batches[last_seen + 1 :] for number in batch.ids.tolist()]
+    resumed = scan(rng.choice(example.pairs), batches[last_seen].cursor)
+    found = [number for batch in resumed for number in batch.ids.tolist()]
+    expect_equal("the resumed scan", found, [number for number in unseen if number in stored])

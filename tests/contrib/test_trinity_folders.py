@@ -1,4 +1,4 @@
-"""The folder of a FileWrapper, which Trinity loads with `datasets`."""
+"""Trinity's files: the folder of a FileWrapper, which it loads with `datasets`, and its old databases."""
 
 import sys
 
@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import rollstore
-from rollstore_contrib.trinity import BufferConfig, FileWrapper, StorageConfig, install
+from rollstore_contrib.trinity import BufferConfig, DBWrapper, FileWrapper, StorageConfig, install
+from tests.contrib.data import samples
+from tests.support import manual
 
 ROWS = [{"key": 1}, {"key": 2}]
 
@@ -67,3 +69,12 @@ def test_install_says_what_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "trinity.buffer.ray_wrapper", None)
     with pytest.raises(rollstore.ConfigError, match=r"needs Trinity-RFT 0\.2\.1"):
         install()
+
+
+def test_a_wrapper_reads_an_old_database_that_was_imported_as_the_manual_says(tmp_path, opened):
+    rows = [{"id": 1, "serialized_exp": samples.trinity_pickle(), "reward": 0.5}]
+    (tmp_path / "old.db").write_bytes(samples.sqlite(experiences=rows))
+    manual.run("trinity.md", "py", "import_data", folder=tmp_path)
+    storage = StorageConfig(name="experiences", path=f"sqlite:///{tmp_path}/new.db")
+    (experience,) = opened(DBWrapper(storage, BufferConfig())).read(1)
+    assert (experience.tokens.tolist(), experience.reward) == ([5, 6, 7], 0.5)

@@ -13,6 +13,7 @@ import pytest
 
 import rollstore
 import rollstore_contrib.trinity as ours
+from tests.support import manual
 from tests.support.ray_cluster import ray_cluster
 
 trinity = pytest.importorskip("trinity")
@@ -26,7 +27,7 @@ from trinity.common.constants import StorageType  # noqa: E402
 from trinity.common.experience import EID, Experience, Experiences, ExperienceType  # noqa: E402
 
 PAD = 99
-PLUGIN = "import rollstore_contrib.trinity\n\nrollstore_contrib.trinity.install()\n"
+PLUGIN = manual.block("trinity.md", "py", "install()")
 
 
 @pytest.fixture(scope="module")

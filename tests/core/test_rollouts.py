@@ -1,6 +1,7 @@
 """Attempts, short groups, reserved room, partial rollouts, and the count of what is dropped."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -87,6 +88,14 @@ def test_attempts_outlive_a_snapshot_and_a_refused_write_replaces_nothing(open_b
     restored.write(numbered(7, 1, 2, 3), group="prompt", group_size=4, attempt=[1, 2, 2, 2])
     assert numbers(restored.take(1, unit=Groups(), timeout=0)) == [0, 1, 2, 3]
     assert dropped(restored) == {"late": 1}
+
+
+def test_the_time_serves_as_an_attempt(open_sqlite):
+    queue = open_sqlite()
+    write_members(queue, 0, 1, attempt=(now := int(time.time() * 1000)))
+    queue.compact()
+    write_members(open_sqlite(), 2, 3, 4, 5, attempt=now + 1)
+    assert numbers(queue.take(1, unit=Groups(), timeout=0)) == [2, 3, 4, 5]
 
 
 def test_a_writer_does_not_let_an_attempt_replace_a_complete_group(open_buffer):

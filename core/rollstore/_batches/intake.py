@@ -126,7 +126,7 @@ def _whole_numbers(name: str, value: Any, count: int, absent: int) -> np.ndarray
                 name == "version" and np.isscalar(item) and item == absent
             ):  # as `batch.versions` shows none
                 raise bad_field(
-                    index, (), f"{name} must be a whole number of at least {absent + 1}, got {item!r}"
+                    index, (), f"{name} must be a whole number from {absent + 1} to 2**53 - 1, got {item!r}"
                 )
         elif item == absent:
             raise bad_field(index, (), f"{name} must be at least {absent + 1}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from rollstore._base.arguments import field_name, real_number
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import from_text
 from rollstore._base.names import unknown
 from rollstore._selection.pickers import Candidates
 
@@ -88,6 +89,7 @@ class LeastUsed:
     ties: Literal["oldest", "newest"] = "oldest"
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "ties", from_text("ties", self.ties, Literal["oldest", "newest"]))
         if self.ties not in ("oldest", "newest"):
             raise ConfigError(unknown("ties", self.ties, ["oldest", "newest"]))
 

@@ -1,6 +1,8 @@
 """The ways to get a handle, and to start and stop the servers behind one."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from rollstore._api.async_buffer import AsyncBuffer, Pending
 from rollstore._api.buffer import Buffer, config_of
@@ -8,6 +10,7 @@ from rollstore._api.handle import Handle
 from rollstore._api.protocols import PathLike
 from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import from_text
 from rollstore._base.waiting import call
 from rollstore._config.config import Target, device_of, make_config
 from rollstore._ray.joining import stop_remote_buffer
@@ -15,11 +18,24 @@ from rollstore._sockets.child import ServerProcess
 from rollstore._sockets.host import MOST_MESSAGE_BYTES
 from rollstore._storage.snapshot_files import full_path
 
+_Opener = TypeVar("_Opener", bound=Callable[..., Any])
 
+
+def _noticing_none(opener: _Opener) -> _Opener:
+    """Tells `open()` from `open(None)`, which is usually an unset variable, and gets a warning."""
+
+    @functools.wraps(opener)
+    def noticing(target: Target | None = {}, **settings: Any) -> Any:  # noqa: B006 (never changed)
+        return opener({"path": None} if target is None else target, **settings)
+
+    return cast(_Opener, noticing)
+
+
+@_noticing_none
 def open(target: Target | None = None, **settings: Any) -> Buffer:
     """Open a buffer, by default a new one in memory.
 
-    `target` is a URL, a path, a config file, a mapping of settings or a `StorageConfig`. Keywords
+    `target` is a URL, a path, a config file, a mapping such as Hydra's config, or a `StorageConfig`. Keywords
     override it.
 
     >>> with open("queue://", capacity=100) as buffer:
@@ -29,6 +45,7 @@ def open(target: Target | None = None, **settings: Any) -> Buffer:
     return Buffer(Handle(make_config(target, settings)))
 
 
+@_noticing_none
 def open_async(target: Target | None = None, **settings: Any) -> Pending[AsyncBuffer]:
     """Like `open`, for coroutines; use it with `await` or `async with`."""
 
@@ -50,7 +67,7 @@ def serve(
     target: Target | None = None,
     *,
     listen: str | None = None,
-    max_message: int = MOST_MESSAGE_BYTES,
+    max_message: int | str = MOST_MESSAGE_BYTES,
     **settings: Any,
 ) -> ServerProcess:
     """Serve the buffers in a storage from a child process. Clients open the result's `url`.
@@ -60,7 +77,8 @@ def serve(
     """
     config = make_config(target, settings)
     device_of(config, served=True)  # which refuses any
-    return ServerProcess(config, listen, whole_number("max_message", max_message))
+    most_bytes = whole_number("max_message", from_text("max_message in bytes", max_message, int))
+    return ServerProcess(config, listen, most_bytes)
 
 
 def shutdown(target: Target | Buffer | AsyncBuffer | None = None, **settings: Any) -> bool:

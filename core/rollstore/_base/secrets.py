@@ -44,12 +44,16 @@ def _hidden(text: str, patterns: list[re.Pattern[str]]) -> str:
     return "".join([*shown, text[position:]])
 
 
+def is_secret(key: Any) -> bool:
+    return bool(_SECRET_KEY.search(str(key)))
+
+
 def redact(value: Any) -> Any:
     """A copy of a text, or of a mapping of options, with `***` for each password."""
     if isinstance(value, str):
         return _hidden(value, _IN_A_URL if _STARTS_AS_A_URL.match(value) else _IN_A_MESSAGE)
     if isinstance(value, Mapping):
-        return {key: "***" if _SECRET_KEY.search(str(key)) else redact(item) for key, item in value.items()}
+        return {key: "***" if is_secret(key) else redact(item) for key, item in value.items()}
     return type(value)(map(redact, value)) if type(value) in (list, tuple) else value
 
 
@@ -58,7 +62,7 @@ def _passwords_in(value: Any) -> Iterator[str]:
         yield from (match[2] for pattern in _IN_A_URL for match in pattern.finditer(value))
     elif isinstance(value, Mapping):
         for key, item in value.items():
-            yield from [str(item)] if item and _SECRET_KEY.search(str(key)) else _passwords_in(item)
+            yield from [str(item)] if item and is_secret(key) else _passwords_in(item)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _passwords_in(item)

@@ -1,27 +1,28 @@
 """All that `open` needs to know, from a URL, keywords or a mapping."""
 
-import contextlib
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import choice_for, from_text
+from rollstore._base.logs import logger
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
-from rollstore._config.files import CONFIG_SUFFIXES, load_config
+from rollstore._config.files import CONFIG_SUFFIXES, is_json_config, load_config
 from rollstore._config.settings import STORED, checked, convert
+from rollstore._config.variables import given_in, plain, refuse_unresolved
 from rollstore._format.settings import Count
 from rollstore._records import tensors
 from rollstore._records.values import Limits
 
 _TYPE_OF_SUFFIX = {".db": "sqlite", ".sqlite": "sqlite", ".sqlite3": "sqlite", ".duckdb": "duckdb"}
 _TYPE_OF_SCHEME = {"postgres": "postgresql", "rediss": "redis", "mariadb": "mysql"}
+_BUILT_IN_TYPES = ("queue", "sqlite", "duckdb", "postgresql", "mysql", "redis", "jsonl")
 _SCHEME = re.compile(r"[\w+.-]+")
 _Natural = Annotated[int, msgspec.Meta(ge=0)]
 _HANDLE_SETTINGS: dict[str, Any] = {
@@ -96,6 +97,10 @@ class StorageConfig:
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             value = str(value) if type(value).__module__ == "torch" else value  # a torch.device
             values[name] = convert(name, value, expected)
+        if values["storage_type"]:
+            values["storage_type"] = choice_for(values["storage_type"], _BUILT_IN_TYPES)
+        if isinstance(limits := plain(self.limits), Mapping):
+            values["limits"] = {name: from_text(str(name), value, int) for name, value in limits.items()}
         for name, value in values.items():
             object.__setattr__(self, name, value)
         limits_of(self)
@@ -147,11 +152,11 @@ def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageCo
     if isinstance(target, StorageConfig):
         given = {name: getattr(target, name) for name in _NAMES}
     elif isinstance(target, Mapping):
-        given = dict(target)
+        given = given_in(target, settings)
     elif isinstance(target, str) and _is_config_file(target, settings):
         given = load_config(target)
     elif target is None or isinstance(target, str):
-        given = {"path": target}
+        given = {} if target is None else {"path": target}
     else:
         raise ConfigError(
             f"the target must be a URL, path, mapping or StorageConfig, got {type(target).__name__}"
@@ -161,20 +166,27 @@ def make_config(target: Target | None, settings: Mapping[str, Any]) -> StorageCo
         if name not in _NAMES:
             raise ConfigError(unknown("setting", name, _NAMES))
     config = StorageConfig(**{name: value for name, value in given.items() if value is not None})
+    if not isinstance(target, StorageConfig):
+        _check_for_slips(given, config)
     storage_type = config.storage_type or _storage_type(config.path)
     return dataclasses.replace(config, storage_type=storage_type, path=config.path or "")
 
 
+def _check_for_slips(given: Mapping[str, Any], config: StorageConfig) -> None:
+    for name, value in given.items():
+        if config.create and name != "hooks":  # a hook's arguments may be templates
+            refuse_unresolved(name, value)
+    if "path" in given and config.path is None and not (config.storage_type or config.wrap_in_ray):
+        logger.warning(
+            "The path is None, so this is a new buffer in memory: no other handle sees it, and nothing is "
+            "saved. If that is what you want, open 'queue://'"
+        )
+
+
 def _is_config_file(path: str, settings: Mapping[str, Any]) -> bool:
-    """A `.json` file is a JSONL buffer, unless it is one small object that names a storage."""
-    if not path.lower().endswith(".json"):
-        return path.lower().endswith(CONFIG_SUFFIXES)
-    file, content = Path(path).expanduser(), None
-    bookkeeping = [file.parent / f"{dot}{file.name}.rollstore" for dot in ("", ".")]
-    if not settings.get("storage_type") and not any(os.path.exists(folder) for folder in bookkeeping):
-        with contextlib.suppress(OSError, ValueError, RecursionError):
-            content = json.loads(file.read_bytes()) if file.stat().st_size < 1 << 20 else None
-    return isinstance(content, dict) and bool(content.keys() & {"path", "storage_type"})
+    if path.lower().endswith(".json"):
+        return not settings.get("storage_type") and is_json_config(path, _NAMES, STORED)
+    return path.lower().endswith(CONFIG_SUFFIXES)
 
 
 def _storage_type(path: str | None) -> str:

@@ -1,20 +1,22 @@
 """Reads settings from YAML, TOML and JSON files."""
 
+import contextlib
 import io
 import json
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from rollstore._base.errors import ConfigError
+from rollstore._config.variables import expanded
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml")
 """Endings that can only mean a config file; a `.json` path may be a JSONL buffer."""
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_LARGEST_JSON = 1 << 20
 
 
 def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -30,11 +32,38 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         settings = parse(_text(file.read_bytes()))
         if not isinstance(settings, dict) or not settings:  # an empty file must not open a buffer in memory
             raise ValueError("expected a mapping of settings")
-        return {key: _expand(value, str(key)) for key, value in settings.items()}
+        result: dict[str, Any] = expanded(settings)
+        return result
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file}: {error}") from None
+
+
+def is_json_config(path: str, names: Collection[str], stored: Collection[str]) -> bool:
+    """Whether a `.json` file is meant to hold the settings `names`, even if it is broken, and not records."""
+    file = Path(path).expanduser()
+    if any(os.path.exists(file.parent / f"{dot}{file.name}.rollstore") for dot in ("", ".")):
+        return False
+    try:
+        data = file.read_bytes() if file.stat().st_size < _LARGEST_JSON else b""
+    except (OSError, ValueError):
+        return False
+    text = data.decode(json.detect_encoding(data), errors="replace").strip()
+    first, second, *_ = [*filter(str.strip, text.split("\n")), "", ""]
+    keys = _keys_in(first)
+    if keys is None:  # so it is no JSONL
+        has_setting = re.search(rf"""\b({"|".join(names)})["'\u201d]?\s*[:=]""", text, re.IGNORECASE)
+        return bool(has_setting) and not text.startswith("[")
+    has_only_settings = keys <= set(names) and bool(keys & set(stored))
+    return _keys_in(second) is None and (has_only_settings or bool(keys & {"path", "storage_type"}))
+
+
+def _keys_in(line: str) -> set[str] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(line), dict):
+            return set(content)
+    return None
 
 
 def _text(data: bytes) -> str:
@@ -81,19 +110,3 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
     ".json": _parse_json,
 }
-
-
-def _expand(value: Any, where: str) -> Any:
-    def substitute(match: re.Match[str]) -> str:
-        escaped, name, default = match.groups()
-        if escaped:
-            return match[0][1:]
-        if name not in os.environ and default is None:
-            raise ValueError(f"{where} needs the environment variable {name}, which is not set")
-        return os.environ.get(name) or default or ""
-
-    if isinstance(value, dict):
-        return {key: _expand(item, f"{where}.{key}") for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, where) for item in value]
-    return _VARIABLE.sub(substitute, value) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """Turns the values that users give for settings into the stored types."""
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, Union, get_args, get_origin
@@ -8,8 +9,10 @@ import msgspec
 import numpy as np
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import from_text
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
+from rollstore._config.variables import plain
 from rollstore._format.settings import Settings
 from rollstore._records.fields import parse_field
 
@@ -18,6 +21,11 @@ STORED = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 
 def convert(name: str, value: Any, expected: Any) -> Any:
     """A setting's value as its type. Text is converted too, since environment variables are text."""
+    if isinstance(value, enum.Enum) and not isinstance(value, int):  # as in Hydra's structured configs
+        value = value.value if isinstance(value.value, str) else value.name
+    value = from_text(name, plain(value), expected)
+    if value is None and type(None) in get_args(expected):
+        return None
     for kind in (expected, *get_args(expected)) if get_origin(expected) in (Literal, Union) else ():
         if get_origin(kind) is Literal and value not in get_args(kind):
             raise ConfigError(unknown(name, value, get_args(kind)))

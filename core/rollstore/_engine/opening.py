@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollstore._base.errors import ConfigError, FullError, RollstoreError
+from rollstore._base.from_text import arguments_from_text
 from rollstore._base.logs import logger
 from rollstore._base.names import check_arguments
 from rollstore._config.config import StorageConfig, device_of, limits_of, stored_settings
@@ -37,9 +38,8 @@ def open_backend(config: StorageConfig, factory: BackendFactory) -> tuple[Backen
     for name in config.options.keys() & {"path", "name", "create"}:
         raise ConfigError(f"{name!r} is a setting, not one of the options")
     check_arguments(factory, config.options, f"{config.storage_type} option")
-    return caller.call_once(
-        lambda: factory(path, config.name, create=config.create, **config.options)
-    ), caller
+    options = arguments_from_text(factory, config.options)
+    return caller.call_once(lambda: factory(path, config.name, create=config.create, **options)), caller
 
 
 def open_replica(

@@ -1,5 +1,6 @@
 """The hooks that plugins may implement, and the calling of one handle's hooks."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -72,6 +73,14 @@ class HookSpecs:
 
 
 _HOOK_NAMES = [name for name in vars(HookSpecs) if name.startswith("rollstore_")]
+_RECORD_HOOKS = [name for name in _HOOK_NAMES if name.startswith(("rollstore_before_", "rollstore_after_"))]
+
+
+def _never_awaited(hook: str) -> ConfigError:
+    return ConfigError(
+        f"{hook} is async, and nothing would await it. Write it with `def`: it can hand work to your "
+        "event loop with asyncio.run_coroutine_threadsafe"
+    )
 
 
 class Manager(pluggy.PluginManager):
@@ -90,6 +99,10 @@ class Manager(pluggy.PluginManager):
         names = [name for name in dir(plugin) if self.parse_hookimpl_opts(plugin, name) is not None]
         if not names:
             raise ConfigError(f"{label} implements no hook: they are {', '.join(_HOOK_NAMES)}")
+        for name in names:
+            function = getattr(plugin, name)
+            if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+                raise _never_awaited(f"{label}: {name}")
         try:
             self.register(plugin, label)
             for caller in self.get_hookcallers(plugin) or []:
@@ -109,12 +122,20 @@ class Hooks:
         for index, plugin in reversed(list(enumerate(plugins))):  # pluggy calls the last one first
             self.manager.add(plugin, f"hooks[{index}] ({type(plugin).__name__})")
         self._calls = {hook: getattr(self.manager.hook, hook).get_hookimpls()[::-1] for hook in _HOOK_NAMES}
+        for hook in _RECORD_HOOKS:
+            for each in self._calls[hook]:
+                if inspect.isgeneratorfunction(each.function):
+                    raise ConfigError(f"{each.plugin_name}: {hook} has a yield, so its body would never run")
         self.edits_writes = bool(self._calls["rollstore_before_write"])
         self.watches_evictions = bool(self._calls["rollstore_after_evict"])
 
     def _call(self, implementation: Any, **arguments: Any) -> Any:
         arguments["name"] = self._name
-        return implementation.function(*(arguments[name] for name in implementation.argnames))
+        result = implementation.function(*(arguments[name] for name in implementation.argnames))
+        if inspect.iscoroutine(result):  # a decorator can hide that a function is async
+            result.close()
+            raise _never_awaited(f"{implementation.plugin_name}: {result.__name__}")
+        return result
 
     def before_write(self, records: ColumnSet) -> ColumnSet:
         batch = batch_of(records.copy())  # a hook that edits in place must not reach the caller's arrays

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import choice_for
 from rollstore._base.names import import_object, load_failure, unknown
 from rollstore._extensions.hooks import Manager
 from rollstore._storage.backend import Backend
@@ -77,6 +78,7 @@ def find(what: str, name: str, hook: str, known: Offers, own: Manager | None) ->
     if name not in offers:
         manager, failures = installed_plugins()
         offers = merged(offers, offered(hook, manager, failures))
+        name = choice_for(name, offers)
         if name not in offers:
             raise ConfigError(" ".join([unknown(what, name, offers), *(f"({f})" for f in failures.values())]))
     return only(offers[name], f"{what} {name!r}").load(f"{what} {name!r}")

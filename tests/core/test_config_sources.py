@@ -231,6 +231,20 @@ def test_a_broken_json_config_is_not_taken_for_a_buffer(text, folder):
     assert [(file.name, file.read_text()) for file in folder.iterdir()] == [("c.json", text)]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.yaml", "path:\u00a0b.db\nname: a"),
+        ("c.toml", 'path =\u00a0"b.db"'),
+        ("c.json", '{"path":\u00a0"b.db"}'),
+    ],
+)
+def test_a_pasted_invisible_character_is_named(name, text, folder):
+    (folder / name).write_text(text, "utf-8")
+    with pytest.raises(ConfigError, match="Line 1 has an invisible no-break space"):
+        rollstore.open(name)
+
+
 def test_json_settings_need_no_path_and_json_records_may_have_one(folder, opened):
     (folder / "c.json").write_text('{"capacity": 10}')
     assert opened(rollstore.open("c.json")).stats()["settings"]["capacity"] == 10

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,10 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     parse = _PARSERS.get(file.suffix.lower())
     if parse is None:
         raise ConfigError(f"{file}: a config file ends in {', '.join(_PARSERS)}")
+    text = ""
     try:
-        settings = parse(_text(file.read_bytes()))
+        text = _text(file.read_bytes())
+        settings = parse(text)
         if not isinstance(settings, dict) or not settings:  # an empty file must not open a buffer in memory
             raise ValueError("expected a mapping of settings")
         result: dict[str, Any] = expanded(settings)
@@ -37,7 +40,16 @@ def load_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"{file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{file}: {error}") from None
+        raise ConfigError(f"{file}: {error}{_unseen_character_in(text)}") from None
+
+
+def _unseen_character_in(text: str) -> str:
+    """Text that was pasted from a web page looks right, and the parser's complaint makes no sense."""
+    found = re.search("[\u00a0\u200b\u202f\u3000]", text)
+    if not found:
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f". Line {line} has an invisible {unicodedata.name(found[0]).lower()}: retype it"
 
 
 def is_json_config(path: str, names: Collection[str], stored: Collection[str]) -> bool:
@@ -83,7 +95,12 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_without_repeats)
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{error}. JSON takes no comments, no single quotes and no comma at the end"
+        ) from None
 
 
 def _parse_yaml(text: str) -> Any:

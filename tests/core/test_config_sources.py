@@ -28,7 +28,7 @@ buffer:
   limits: {record_bytes: 1KiB}
   options: {lock_timeout: '${oc.env:WAIT}'}
   hooks:
-    - {class: 'rollstore_contrib.hooks:RewardThreshold', args: {minimum: '${oc.env:WAIT}'}}
+    - {class: 'rollstore_contrib.hooks:RewardThreshold', args: {minimum: 5}}
 """
 
 

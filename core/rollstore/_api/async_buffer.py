@@ -16,7 +16,7 @@ from rollstore._api.reads import StrategySpec, UnitSpec, make_read, subscription
 from rollstore._api.reservation import AsyncReservation, HeldRoom, hold_room
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import T, call, run_async
-from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches.batch import Batch
 from rollstore._batches.intake import WriteOptions, record_ids
 from rollstore._config.settings import checked
 from rollstore._engine import commands
@@ -302,9 +302,9 @@ class AsyncBuffer:
         """See `Buffer.summary`."""
         return await self._call(lambda: Buffer(self._handle).summary(field, where=where))
 
-    async def set_aside(self) -> Batch:
+    async def set_aside(self, reason: str | None = None, *, fields: FieldNames = None) -> Batch:
         """See `Buffer.set_aside`."""
-        return batch_of(await self._execute(commands.ListSetAside()))
+        return await self._call(self._handle.set_aside, reason, fields)
 
     async def requeue(self, ids: Any) -> int:
         """See `Buffer.requeue`."""
@@ -317,6 +317,10 @@ class AsyncBuffer:
     async def stats(self) -> dict[str, Any]:
         """See `Buffer.stats`."""
         return await self._execute(commands.Stats())
+
+    async def metrics(self, version: int | None = None) -> dict[str, float]:
+        """See `Buffer.metrics`."""
+        return await self._call(self._handle.metrics, version)
 
     async def reconfigure(self, **settings: Any) -> None:
         """See `Buffer.reconfigure`."""

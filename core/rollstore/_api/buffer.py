@@ -18,7 +18,7 @@ from rollstore._api.scan import ScanPlan
 from rollstore._api.unit_plans import planned
 from rollstore._api.view import Conditions, FieldNames, View
 from rollstore._base.waiting import run
-from rollstore._batches.batch import Batch, batch_of, with_cursor
+from rollstore._batches.batch import Batch, with_cursor
 from rollstore._batches.intake import WriteOptions, record_ids
 from rollstore._config.config import StorageConfig
 from rollstore._config.settings import checked
@@ -286,20 +286,28 @@ class Buffer(Writer, Reader, Queue):
         """
         return whole_buffer.summary(self._handle.engine, field, where)
 
-    def set_aside(self) -> Batch:
+    def set_aside(self, reason: str | None = None, *, fields: FieldNames = None) -> Batch:
         """The records that failed too often, lack a required field or belong to a group that never completed.
 
-        They take no room and are not read until you `requeue` them. `delete` removes them.
+        `batch.reasons` says why, and `reason` picks one: "failed", "incomplete", "lacking_fields" or
+        "discarded". They take no room and are not read until you `requeue` them. `delete` removes them.
         """
-        return batch_of(self._handle.engine.execute(commands.ListSetAside()))
+        return self._handle.set_aside(reason, fields)
 
     def requeue(self, ids: Any) -> int:
         """Bring back records that were set aside, and return how many there were."""
         return self._handle.engine.execute(commands.Requeue(record_ids(ids)))
 
     def stats(self) -> dict[str, Any]:
-        """Sizes, the state of each subscription, running totals and the stored settings, as plain data."""
+        """Sizes, subscriptions, clients, what can make calls wait, totals and settings, as plain data."""
         return self._handle.engine.execute(commands.Stats())
+
+    def metrics(self, version: int | None = None) -> dict[str, float]:
+        """Sizes, ages, waits and staleness as flat numbers, for W&B or TensorBoard.
+
+        Staleness counts from `version`, that of the weights in training, or else from the newest stored one.
+        """
+        return self._handle.metrics(version)
 
     def reconfigure(self, **settings: Any) -> None:
         """Change stored settings for all handles. None puts a setting back to its default."""

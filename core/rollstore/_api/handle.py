@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import socket
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,9 +18,10 @@ from rollstore._api.changes import change_of
 from rollstore._api.continuity import Continuity, Remember
 from rollstore._api.reads import field_names
 from rollstore._base import signals
-from rollstore._base.arguments import real_number, seconds_to_wait
+from rollstore._base.arguments import real_number, seconds_to_wait, whole_number
 from rollstore._base.errors import BackendError, ConfigError, LeaseLostError, RecordError, RollstoreError
 from rollstore._base.logs import logger
+from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
 from rollstore._base.waiting import Steps, run
 from rollstore._batches import device_intake, intake
@@ -30,9 +32,11 @@ from rollstore._config.config import StorageConfig, device_of, limits_of
 from rollstore._config.settings import STORED
 from rollstore._engine import commands
 from rollstore._engine.interface import Change, Engine, Reason
+from rollstore._engine.metrics import Measure, flattened
 from rollstore._engine.opening import open_engine
 from rollstore._extensions.hooks import Hooks
 from rollstore._extensions.registry import find_backend
+from rollstore._format.state.dropping import ASIDE_REASONS
 from rollstore._ray.joining import open_remote_engine, with_namespace
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.fields import cast_fields
@@ -78,6 +82,7 @@ class Handle:
         self.hooks = Hooks(config.hooks, config.name) if config.hooks else None
         self._continuity, self._samples_by_mass = Continuity(), False
         self._tuple_keys = TupleKeys()
+        self._read_seconds = self._write_seconds = 0.0
         self.engine = engine or self._open_engine(snapshot)
         self._shared_path = self.engine.shared_path
         if self._shared_path is not None:
@@ -149,9 +154,11 @@ class Handle:
         if not batch.length:
             prepared.accept()
             return _NO_IDS.copy()
-        ids = yield from self.engine.write(
-            batch, sizes, None if key is None else intake.plain_key("key", key), seconds
-        )
+        key, began = None if key is None else intake.plain_key("key", key), time.monotonic()
+        try:
+            ids = yield from self.engine.write(batch, sizes, key, seconds)
+        finally:
+            self._write_seconds += time.monotonic() - began
         prepared.accept()
         if self.hooks:
             self.hooks.after_write(batch, ids)
@@ -170,7 +177,11 @@ class Handle:
         engine, finish = self.engine, read.finish
         if finish is not None:
             read = msgspec.structs.replace(read, finish=None)
-        lease, records = yield from engine.read(read, seconds_to_wait(timeout))
+        began = time.monotonic()
+        try:
+            lease, records = yield from engine.read(read, seconds_to_wait(timeout))
+        finally:
+            self._read_seconds += time.monotonic() - began
         ids = None if lease is None else records.metadata("ids").copy()
         if finish is not None:
             try:
@@ -287,6 +298,16 @@ class Handle:
         if self._samples_by_mass:
             _refuse_negative(values)
         self.engine.execute(commands.UpdatePriorities(checked, values))
+
+    def set_aside(self, reason: Any, fields: Any) -> Batch:
+        if reason is not None and reason not in ASIDE_REASONS:
+            raise ConfigError(unknown("reason", reason, ASIDE_REASONS))
+        return batch_of(self.engine.execute(commands.ListSetAside(reason, field_names(fields))))
+
+    def metrics(self, version: Any) -> dict[str, float]:
+        version = None if version is None else whole_number("version", version, least=0)
+        own = {"handle_read_seconds": self._read_seconds, "handle_write_seconds": self._write_seconds}
+        return flattened(self.engine.execute(Measure()), version) | own
 
     def close(self) -> None:
         if "engine" in vars(self):

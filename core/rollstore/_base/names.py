@@ -24,6 +24,7 @@ _EXTRA_OF_MODULE = {
     "google": "rlds",
     "google_crc32c": "rlds",
     "cryptography": "tls",
+    "prometheus_client": "metrics",
     "hypothesis": "testing",
     "pytest": "testing",
     "gymnasium": "demo",

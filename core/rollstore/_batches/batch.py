@@ -207,6 +207,11 @@ class Batch:
         return self._set.metadata("sources")
 
     @property
+    def reasons(self) -> np.ndarray:
+        """For a batch from `set_aside`, why each record is set aside; None in other batches."""
+        return self._set.metadata("reasons")
+
+    @property
     def offsets(self) -> np.ndarray:
         """Unit `i` is the records from `offsets[i]` up to `offsets[i + 1]`."""
         return self._set.unit_offsets()

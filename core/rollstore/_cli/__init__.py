@@ -9,7 +9,7 @@ from typer.main import get_command_name
 
 from rollstore._api.buffer_argument import takes_buffer
 from rollstore._base.errors import ConfigError, RollstoreError
-from rollstore._cli import backends, check, copying, looking, managing, repair, serve, set_aside
+from rollstore._cli import backends, check, copying, looking, managing, metrics, repair, serve, set_aside
 from rollstore._extensions.registry import installed_plugins
 
 
@@ -38,6 +38,7 @@ def build_app() -> typer.Typer:
     app.command("list")(takes_buffer(managing.list_buffers))
     for on_a_buffer in (
         looking.stats,
+        metrics.metrics,
         looking.head,
         managing.configure,
         managing.release,

@@ -30,7 +30,7 @@ def stats(
     interval: Annotated[float, typer.Option(min=0.05, max=3600, help="Seconds between looks.")] = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Show a buffer's depth, leases, staleness and totals."""
+    """Show a buffer's depth, staleness and totals, its clients, and why they may be waiting."""
     with open_argument(buffer, name, create=False) as opened, contextlib.suppress(KeyboardInterrupt):
         looks = _with_rates(opened, interval) if watch else iter([opened.stats()])
         if watch and not as_json and (terminal := console()).is_interactive:
@@ -75,7 +75,35 @@ def _overview(figures: dict[str, Any]) -> "RenderableType":
         table(subscriptions, ["subscription", *(status.replace("_", " ") for status in statuses)]),
         "",
         table(totals, ["", *figures["totals"]]),
+        *_titled(list(map(_client_row, figures["clients"])), ["client", "holds"]),
+        *_titled([(each["affects"], each["message"]) for each in figures["stalls"]], ["may wait", "because"]),
     )
+
+
+def _titled(rows: list[tuple[str, str]], headers: list[str]) -> list["RenderableType"]:
+    return ["", table(rows, headers)] if rows else []
+
+
+def _client_row(client: dict[str, Any]) -> tuple[str, str]:
+    def lasting(what: str, seconds: float | None) -> str:
+        return what if seconds is None else f"{what} for {seconds:,.0f} s"
+
+    def summed(what: str, held: list[dict[str, Any]]) -> list[str]:
+        seconds = max((each["seconds"] for each in held if each["seconds"] is not None), default=None)
+        return [lasting(what.format(sum(each["records"] for each in held)), seconds)] if held else []
+
+    holds = [
+        *summed("{:,} leased records", client["leases"]),
+        *summed("room for {:,} records", client["reservations"]),
+        *summed("{:,} records that wait for room", client["waiting_writes"]),
+    ]
+    if client["writers"]:
+        holds.append(lasting("the stream", client["writer_seconds"]))
+    if client["open_episodes"]:
+        holds.append(f"{client['open_episodes']:,} open episodes")
+    if client["silent_seconds"] is not None:
+        holds.append(f"last heard {client['silent_seconds']:,.0f} s ago")
+    return client["label"], "; ".join(holds) or "nothing"
 
 
 def _facts(figures: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -13,11 +13,12 @@ from rollstore._engine import snapshots, updating
 from rollstore._engine.describing import describe_all
 from rollstore._engine.interface import Change, Command
 from rollstore._engine.local import LocalEngine
+from rollstore._engine.set_aside import reasons_of
 from rollstore._engine.stats import merged_stats, stats_of
 from rollstore._format import entries, entries_2
+from rollstore._format.state.dropping import AsideReason
 from rollstore._format.state.records import Records
 from rollstore._format.state.state import Refusal
-from rollstore._format.state.subscriptions import ASIDE
 from rollstore._records.column_set import ColumnSet
 from rollstore._records.moments import Moments, merged
 from rollstore._records.projection import Fields
@@ -172,13 +173,19 @@ class Fetch(_AboutRecords[ColumnSet]):
 
 
 class ListSetAside(Command[ColumnSet]):
+    reason: AsideReason | None = None
+    fields: Fields = None
+
     def run(self, engine: LocalEngine) -> ColumnSet:
         def find(records: Records) -> np.ndarray:
-            rows = records.table.living()
-            return rows[records.with_status(rows, ASIDE)]  # type: ignore[no-any-return]
+            rows = records.set_aside_rows()
+            return rows if self.reason is None else rows[reasons_of(records, rows) == self.reason]
 
         engine.session.catch_up()
-        return engine.reading.look(find, cache=False)
+        batch, records = engine.reading.look(find, False, self.fields), engine.replica.state.records
+        if batch.length:
+            batch.meta.reasons = reasons_of(records, records.table.find(batch.metadata("ids")))
+        return batch
 
     def merged(self, results: list[ColumnSet]) -> ColumnSet:
         return ColumnSet.join(results)
@@ -271,7 +278,8 @@ class Size(Command[int]):
 
 class Stats(Command[dict[str, Any]]):
     def run(self, engine: LocalEngine) -> dict[str, Any]:
-        return stats_of(engine.current_state(), engine.session.name)
+        engine.replica.sync()
+        return stats_of(engine.session)
 
     def merged(self, results: list[dict[str, Any]]) -> dict[str, Any]:
         return merged_stats(results)

@@ -21,6 +21,8 @@ from rollstore._engine.describing import describe_all
 from rollstore._engine.interface import Found
 from rollstore._engine.replica import RecordsRemoved
 from rollstore._engine.session import Session
+from rollstore._engine.stalls import why_read_waits
+from rollstore._engine.stats import figures_of
 from rollstore._format import entries
 from rollstore._format.entries_2 import Skip
 from rollstore._format.rules.deliveries import stale_rows
@@ -33,7 +35,7 @@ from rollstore._kernels import kernels
 from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
-from rollstore._selection.decision import Status, explain, gives_up, least_units, status_of
+from rollstore._selection.decision import Status, explain, gives_up, least_units, needs_episodes, status_of
 from rollstore._selection.field_values import refuse_text
 from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
@@ -67,12 +69,17 @@ class Reading:
                 found = self.attempt(read, last_try)
                 if isinstance(found, Found):
                     return found
-                if gives_up(read, found, session.name, timeout if last_try else None):
+                describe = functools.partial(self.why_it_waits, read, found)
+                if gives_up(read, found, session.name, timeout if last_try else None, describe):
                     return Found(None, no_records())
                 deadline = deadline or Deadline(timeout)
-                pause = session.pause(deadline, functools.partial(explain, read, found, session.name))
+                pause = session.pause(deadline, describe)
             yield pause
             last_try = not deadline.left
+
+    def why_it_waits(self, read: Read, status: Status, waited: float) -> str:
+        figures = figures_of(self._session, with_episodes=needs_episodes(read))
+        return explain(read, status, self._session.name, waited) + why_read_waits(figures, read)
 
     def attempt(self, read: Read, last_try: bool) -> Found | Status:
         """Serve the read if that is possible now. Otherwise say what there is."""

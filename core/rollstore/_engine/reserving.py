@@ -4,6 +4,7 @@ from rollstore._base.errors import ConfigError, EndedError, FullError, TooLargeE
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.interface import Command, Engine, Found
 from rollstore._engine.local import LocalEngine
+from rollstore._engine.stats import why_no_room
 from rollstore._format import entries_2
 from rollstore._format.rules import reservations
 from rollstore._format.state.state import Refusal
@@ -16,6 +17,7 @@ class Reserve(Command[Found | str]):
     """Gives the reservation as a lease of no records, or else says what is in the way."""
 
     count: int
+    explains: bool = False  # which costs too much for every try
 
     def run(self, engine: LocalEngine) -> Found | str:
         session = engine.session
@@ -37,8 +39,10 @@ class Reserve(Command[Found | str]):
             raise TooLargeError(f"{self.count:,} records can never fit in {name!r}, which has {bound}")
         why = (
             f"{name!r} has no room to reserve for {self.count:,} more: of {bound}, {state.records.count:,} "
-            f"are stored and {state.reserved:,} reserved, and {len(state.parked)} writes wait"
+            f"are stored and {state.reserved:,} reserved, and {len(state.parked)} writes wait."
         )
+        if self.explains or state.settings.on_full == "error":
+            why += why_no_room(session)
         if state.settings.on_full == "error":
             raise FullError(why)
         return why
@@ -53,8 +57,8 @@ class Reserve(Command[Found | str]):
 def reserve(engine: Engine, count: int, timeout: float) -> Steps[int]:
     """Returns the reservation's name. It asks again and again, so a dead client leaves no turn behind."""
     deadline, pause = Deadline(timeout), _FIRST_PAUSE
-    while not isinstance(found := engine.execute(Reserve(count)), Found):
-        if not deadline.left:
+    while not isinstance(found := engine.execute(Reserve(count, last_try := not deadline.left)), Found):
+        if last_try:
             raise WaitTimeoutError(f"after {timeout:g} s, {found}")
         yield deadline.sleep(pause, lambda _, why=found: why)  # type: ignore[misc]
         pause = min(1.5 * pause, _LONGEST_PAUSE)

@@ -16,6 +16,7 @@ from rollstore._base.errors import (
 from rollstore._base.logs import logger
 from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.session import Session
+from rollstore._engine.stats import why_no_room
 from rollstore._format import entries
 from rollstore._format.entries_2 import extended
 from rollstore._format.notes import notes_on
@@ -146,7 +147,7 @@ class Writing:
                 f" {len(state.records.groups.open)} incomplete groups take up the room, and no reader can "
                 "take them: raise the capacity or set group_timeout."
             )
-        return text
+        return text + why_no_room(self._session)
 
     def _error(self, outcome: int, entry: entries.Write, timeout: float) -> RollstoreError:
         state, name = self._replica.state, self._session.name
@@ -165,6 +166,7 @@ class Writing:
             kind, text = TooLargeError, f"{text}which holds {self._bounds()}."
         elif state.settings.on_full == "error" and state.ratio_allows_write():
             text = f"{name!r} has no room for {entry.count:,} more: it holds {self._bounds()}."
+            text += why_no_room(self._session)
         else:
             kind, text = WaitTimeoutError, self._describe(entry, timeout)
         return kind(f"{text} Nothing was written.")

@@ -40,6 +40,7 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
     # Only on the way in: the attempt at each record's group, and the reservation whose room they take.
     attempts: np.ndarray | None = None
     reservation: int | None = None
+    reasons: np.ndarray | None = None  # why each is set aside
 
     def is_empty(self) -> bool:
         return set(map(type, astuple(self))) == {NoneType}
@@ -51,7 +52,7 @@ class Metadata(msgspec.Struct, eq=False, gc=False):
 MetadataName = Literal[
     "ids", "priorities", "versions", "groups", "group_sizes", "episode_keys", "episode_breaks", "episodes",
     "origins", "steps", "previous_steps", "uses", "probabilities", "weights", "sources",
-    "attempts", "step_ids",
+    "attempts", "step_ids", "reasons",
 ]  # fmt: skip
 
 # What stands for a record that has no value. Its type gives the dtype.
@@ -60,7 +61,7 @@ _ABSENT: dict[str, Any] = {
     **dict.fromkeys(
         ["group_sizes", "episode_breaks", "origins", "uses", "sources", "attempts", "reservation"], 0
     ),
-    **dict.fromkeys(["groups", "episode_keys"]),
+    **dict.fromkeys(["groups", "episode_keys", "reasons"]),
     "priorities": np.nan,
     "probabilities": np.nan,
     "weights": 1.0,

@@ -2,6 +2,8 @@
 here.
 """
 
+from collections.abc import Callable
+
 import msgspec
 
 from rollstore._base.errors import ConfigError, EndOfStream, WaitTimeoutError, WriterLostError
@@ -93,8 +95,13 @@ def has_ended(status: Status) -> bool:
     return status.stream != "open" and not status.delayed and bool(status.own_leases or not status.leased)
 
 
-def gives_up(read: Read, status: Status, name: str, timed_out_after: float | None) -> bool:
-    """For a read that cannot be served: False to wait, True to return no records. Raises if it fails."""
+def gives_up(
+    read: Read, status: Status, name: str, timed_out_after: float | None, describe: Callable[[float], str]
+) -> bool:
+    """For a read that cannot be served: False to wait, True to return no records. Raises if it fails.
+
+    `describe` gives the message of a timeout, from the seconds waited.
+    """
     if has_ended(status):
         if status.stream == "lost":
             raise WriterLostError(
@@ -108,12 +115,16 @@ def gives_up(read: Read, status: Status, name: str, timed_out_after: float | Non
             f"{name!r} holds at most {most} {read.unit.noun}, so it can never give {read.n} at once"
         )
     if timed_out_after is not None:
-        raise WaitTimeoutError(explain(read, status, name, timed_out_after))
+        raise WaitTimeoutError(describe(timed_out_after))
     return False
 
 
+def needs_episodes(read: Read) -> bool:
+    return read.unit.noun not in ("records", "groups")
+
+
 def explain(read: Read, status: Status, name: str, waited: float) -> str:
-    """Why the read has had to wait."""
+    """What the read has found while it waited. `_engine/stalls.py` adds why there is not more."""
     noun, when = read.unit.noun, f"after {waited:g} s" + f", in {status.shards} shards" * (status.shards > 1)
     if not read.leasing and status.size < status.min_size:
         return f"{name!r} had {status.size} of min_size={status.min_size} records {when}."
@@ -122,17 +133,15 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
             f"{name!r} gave no sample for {waited:g} s: readers are {status.samples_ahead:,.0f} samples "
             f"ahead of samples_per_insert={status.samples_per_insert:g}."
         )
-    needs_episodes = noun not in ("records", "groups") and status.size
     notes = {
         f"{status.incomplete_groups} more are incomplete": noun == "groups" and status.incomplete_groups,
-        "no record was written with episode=": needs_episodes and not status.has_episodes,
+        "no record was written with episode=": needs_episodes(read)
+        and status.size
+        and not status.has_episodes,
         "an episode counts only if it has lost no step, and has ended at 'terminated' or 'truncated'": (
             noun == "episodes" and status.size and status.has_episodes
         ),
         read.unit.condition(): status.size and status.has_episodes,
-        f"{status.leased} records are leased": status.leased,
-        f"{status.delayed} records are delayed": status.delayed,
-        f"{status.waiting} records wait for fields": status.waiting,
         "counting those that match where=": read.where,
         f"counting those that differ in {read.varied!r}": read.varied is not None,
         "they do not use up the budget": read.budget and status.available,

@@ -19,7 +19,7 @@ from rollstore._engine.interface import Command, Found
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.set_aside import FirstOfEachReason
 from rollstore._records.column_set import no_records
-from rollstore._selection.decision import Status, explain, gives_up, has_ended, least_units
+from rollstore._selection.decision import Status, gives_up, has_ended, least_units
 from rollstore._service import admission, messages
 from rollstore._service.ahead import LeasesAhead
 from rollstore._service.lending import Lending
@@ -218,7 +218,9 @@ class ServerSession:
             return result  # type: ignore[no-any-return]
         with self._session:
             status = self.engine.reading.survey(read)[1]
-        return Again(explain(read, status, self._session.name, round(waited + time.monotonic() - began)))
+            return Again(
+                self.engine.reading.why_it_waits(read, status, round(waited + time.monotonic() - began))
+            )
 
     def _attempt(self, request: Request, call: ReadCall) -> Found | Located | None:
         read, last_try = call.read, call.waited >= call.timeout
@@ -227,7 +229,8 @@ class ServerSession:
             if not isinstance(found, Status):
                 self._granted(request, found.found if isinstance(found, Located) else found)
                 return found
-            if gives_up(read, found, self._session.name, call.timeout if last_try else None):
+            describe = functools.partial(self.engine.reading.why_it_waits, read, found)
+            if gives_up(read, found, self._session.name, call.timeout if last_try else None, describe):
                 return Found(None, no_records())
         return None
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rollstore._base import errors
 from rollstore._base.errors import ConfigError, RollstoreError
-from rollstore._engine import commands, operating
+from rollstore._engine import commands, metrics, operating
 from rollstore._engine.interface import Command
 from rollstore._format.codec import MOST_RECORDS
 from rollstore._records.column_set import ColumnSet
@@ -48,7 +48,7 @@ class MalformedError(RollstoreError):
 
 @functools.cache
 def schema() -> Schema:
-    assert commands and operating  # imported for their subclasses of Command
+    assert commands and metrics and operating  # imported for their subclasses of Command
     return Schema(messages.ON_THE_WIRE, Command)
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
 from rollstore._base.waiting import Pause, Steps, T
+from rollstore._engine.commands import Stats
 from rollstore._records.column_set import ColumnSet
+from rollstore._service.remote import RemoteEngine
 
 _LONGEST_POLL = 0.1
 
@@ -47,3 +50,7 @@ def interleaved(parts: list[ColumnSet], owners: np.ndarray) -> ColumnSet:
     batch = joined.take(np.repeat(starts - offsets[:-1], lengths) + np.arange(len(joined)))
     batch.offsets = None if joined.offsets is None else offsets
     return batch
+
+
+def whole_stats(shards: list[RemoteEngine]) -> Steps[dict[str, Any]]:
+    return Stats().merged((yield from together(shard.connection.call(Stats()) for shard in shards)))

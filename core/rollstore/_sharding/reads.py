@@ -11,6 +11,7 @@ import numpy as np
 from rollstore._base.errors import ConfigError, EndOfStream, RollstoreError, WaitTimeoutError, WriterLostError
 from rollstore._base.waiting import Deadline, Steps, run
 from rollstore._engine.interface import Found
+from rollstore._engine.stalls import why_read_waits
 from rollstore._format.state.budgets import fitting
 from rollstore._records.column_set import ColumnSet, no_records
 from rollstore._records.numbering import renumbered
@@ -19,7 +20,7 @@ from rollstore._selection.picking import Picker
 from rollstore._selection.read import Read
 from rollstore._service.remote import RemoteEngine
 from rollstore._sharding.commands import Chosen, Draw, ShardStatus, Survey
-from rollstore._sharding.fanout import interleaved, polling_pauses, together
+from rollstore._sharding.fanout import interleaved, polling_pauses, together, whole_stats
 from rollstore._sharding.uses import LetGo, Spend
 
 ShardLeases = tuple[tuple[int, Any], ...]
@@ -47,13 +48,19 @@ class ShardedReading:
             status = combined([shard.status for shard in shards])
             if read.budget and status.available:
                 status.fills_budget = _winners(shards, read)[1]
+            describe = functools.partial(explain, read, status, self._name)
             if least_units(read, status, last_try) and _has_enough_uses(shards, read):
                 found = yield from (self._claim if read.leasing else self._draw)(read, shards)
                 if found is not None:  # or else another reader was faster
                     return found
-            elif gives_up(read, status, self._name, timeout if last_try else None):
-                return Found(None, no_records())
-            yield deadline.sleep(next(pauses), functools.partial(explain, read, status, self._name))
+            else:
+                try:
+                    if gives_up(read, status, self._name, timeout if last_try else None, describe):
+                        return Found(None, no_records())
+                except WaitTimeoutError as error:
+                    figures = yield from whole_stats(self._shards)
+                    raise WaitTimeoutError(f"{error}{why_read_waits(figures, read)}") from None
+            yield deadline.sleep(next(pauses), describe)
 
     def _draw(self, read: Read, shards: list[ShardStatus]) -> Steps[Found | None]:
         rng = self._rng if read.seed is None else np.random.default_rng(read.seed)

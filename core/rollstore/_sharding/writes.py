@@ -12,6 +12,7 @@ import numpy as np
 
 from rollstore._base.errors import ConfigError, FullError, RecordError, RollstoreError, WaitTimeoutError
 from rollstore._base.waiting import Deadline, Steps
+from rollstore._engine.stalls import why_write_waits
 from rollstore._format.rules.room import Usage
 from rollstore._format.state.recent_keys import is_own
 from rollstore._records.column_set import ColumnSet
@@ -20,7 +21,7 @@ from rollstore._records.numbering import whole_ids
 from rollstore._records.sizes import total_bytes
 from rollstore._service.remote import RemoteEngine
 from rollstore._sharding.commands import HasRoom
-from rollstore._sharding.fanout import polling_pauses, together
+from rollstore._sharding.fanout import polling_pauses, together, whole_stats
 
 _MOST_RECORDS_UNSPLIT = 256
 _PARTS_OF_A_SHARD = 8  # a write that would fill more than one of these is spread
@@ -135,7 +136,8 @@ class ShardedWriting:
             return f"the shards of {self._name!r} had no room for {count:,} more after {waited:g} s."
 
         if not deadline.left:
-            raise WaitTimeoutError(describe(deadline.timeout) + _NOTHING_WRITTEN)
+            why = why_write_waits((yield from whole_stats(self._shards)))
+            raise WaitTimeoutError(describe(deadline.timeout) + why + _NOTHING_WRITTEN)
         yield deadline.sleep(seconds, describe)
 
     def _write_parts(

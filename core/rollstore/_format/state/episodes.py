@@ -1,6 +1,6 @@
 """Links each step to its neighbours in its episode, however the episodes interleave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -150,6 +150,13 @@ class EpisodeLinks:
         """A mask of the living rows whose episode has ended at a stored step, or that have no episode."""
         starts, ends = self._stored.bounds(rows)
         return self.following[self._stored_at(rows, ends - 1, ends > starts)] == _ENDS_HERE  # type: ignore[no-any-return]
+
+    def count_unfinished(self, among: Callable[[np.ndarray], np.ndarray]) -> int:
+        """How many episodes have a stored step that `among` passes and that no step has followed yet."""
+        if self.following.values is None:
+            return 0
+        rows = np.flatnonzero(self.following.values[: self._table.end] == _NOT_YET)
+        return len(np.unique(self.id_of[rows[among(rows)]]))
 
     def with_whole_episodes(self, rows: np.ndarray) -> np.ndarray:
         """These rows and, for each that ends an episode, all its stored steps. Some may repeat."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import redis
-from redis.exceptions import AskError, ClusterDownError, ReadOnlyError, TryAgainError
+from redis.exceptions import AskError, ClusterDownError, NoPermissionError, ReadOnlyError, TryAgainError
 
 from rollstore import BackendError, RollstoreError
 from rollstore.plugins import redact
@@ -88,6 +88,8 @@ class PrimaryLink:
             if isinstance(reply, _ELSEWHERE):
                 raise reply
         if replicated:
+            if isinstance(replies[-1], NoPermissionError):  # a user who may only read
+                raise_first_error(replies)
             self._await_replicas(link, replies.pop())
         return replies
 

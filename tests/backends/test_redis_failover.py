@@ -2,10 +2,12 @@ import threading
 import time
 
 import pytest
+import redis
 
 import rollstore
 from rollstore.testing import check
 from rollstore_backends.redis import RedisBackend
+from rollstore_contrib.data import import_data
 from tests.support import manual
 from tests.support.helpers import eventually, in_thread, numbered, numbers, until_waiting
 from tests.support.redis_groups import RedisCluster, RedisSentinel, ask
@@ -128,7 +130,7 @@ def test_the_example_and_the_user_in_the_manual_work(start_server, tmp_path, ope
     assert caplog.messages == []
 
 
-def test_the_kit_passes_through_sentinel_and_wrong_urls_are_explained(start_server):
+def test_the_kit_passes_through_sentinel_and_wrong_urls_are_explained(start_server, opened):
     group = start_server(RedisSentinel("no", down_after=60))
     report = check(group.url, only=QUICK_KIT)
     assert {result.outcome for result in report.results} == {"passed"}, str(report)
@@ -141,6 +143,12 @@ def test_the_kit_passes_through_sentinel_and_wrong_urls_are_explained(start_serv
     ask(group.primary, "ACL", "SETUSER", "hasty", "on", ">hunter2", "~*", "+@all", "-wait")
     with pytest.raises(rollstore.ConfigError, match="run WAIT, so"):
         rollstore.open(group.url.replace("://", "://hasty:hunter2@"))
+    rollstore.open(group.url).close()
+    ask(group.primary, "ACL", "SETUSER", "hasty", "-@all", "+@read")
+    with rollstore.open(group.url.replace("://", "://hasty:hunter2@")) as read_only:
+        assert len(read_only) == 0
+    with pytest.raises(redis.exceptions.NoPermissionError):
+        opened(RedisBackend(group.url.replace("://", "://hasty:hunter2@"), "default")).append(b"", {})
 
 
 @pytest.mark.parametrize(
@@ -173,6 +181,13 @@ def test_the_kit_passes_on_a_cluster_whose_nodes_share_the_buffers(start_server,
         opened(rollstore.open(cluster.url, name=name)).write(numbered(0))
     assert [ask(node, "DBSIZE") for node in cluster.servers] == [2, 2, 2]
     assert sorted(opened(RedisBackend(cluster.url, "d")).names()) == ["a", "b", "c"]
+    for node in cluster.servers:
+        ask(node, *manual.block("backends.md", "redis", "ACL SETUSER").split(), "+wait", "+cluster|slots")
+    limited = opened(rollstore.open(cluster.url.replace("://", "://trainer:password@"), name="default"))
+    limited.write(numbered(5))
+    copy = rollstore.open()
+    import_data(cluster.url, copy)
+    assert numbers(copy.take(1, timeout=0)) == [5]
     with pytest.raises(rollstore.ConfigError, match=r"part of a cluster: write redis\+cluster://"):
         rollstore.open(cluster.servers[0].url, name="a")
 

@@ -59,7 +59,8 @@ def _blocks(given: Any, options: Options) -> Generator[Block]:
 def is_buffer(text: str, options: Options) -> bool:
     if options.format is not None:
         return options.format == "buffer"
-    named = text.startswith(("redis://", "rediss://")) or text.lower().endswith((".yaml", ".yml", ".toml"))
+    is_redis = text.partition("://")[0].partition("+")[0] in ("redis", "rediss") and "://" in text
+    named = is_redis or text.lower().endswith((".yaml", ".yml", ".toml"))
     return named or _files.is_jsonl_buffer(text)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 from rollstore._api.buffer import Buffer
 from rollstore._api.opening import open, restore, shutdown
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import arguments_from_text
 from rollstore._base.names import check_arguments
 from rollstore._config.config import StorageConfig
 from rollstore._extensions.hooks import Hooks
@@ -28,7 +29,8 @@ def _new_name() -> str:
 
 def open_backend(config: StorageConfig) -> Backend:
     factory = find_backend(config.storage_type or "")
-    return factory(config.path or "", config.name, create=config.create, **config.options)
+    options = arguments_from_text(factory, config.options)
+    return factory(config.path or "", config.name, create=config.create, **options)
 
 
 def _only_the_storage(config: StorageConfig) -> StorageConfig:

@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 import rollstore
 from rollstore import ConfigError, StorageConfig
 from rollstore._config.config import make_config
+from rollstore.testing import check
 from rollstore_backends.queue import QueueBackend
 from tests.support.helpers import numbered, numbers
 
@@ -28,7 +29,7 @@ buffer:
   limits: {record_bytes: 1KiB}
   options: {lock_timeout: '${oc.env:WAIT}'}
   hooks:
-    - {class: 'rollstore_contrib.hooks:RewardThreshold', args: {minimum: 5}}
+    - {class: 'rollstore_contrib.hooks:RewardThreshold', args: {minimum: '${oc.env:WAIT}'}}
 """
 
 
@@ -170,6 +171,7 @@ def test_variables_in_options_get_the_types_of_the_backends_parameters(folder):
     assert Tunable.got == (5.5, False, "5", 4096, "5")
     with pytest.raises(ConfigError, match=r"lock_timeout must be .* got 'soon'"):
         rollstore.open("b.db", options={"lock_timeout": "soon"})
+    assert check({"path": "b.db", "options": {"lock_timeout": "5"}}, only="positions").passed
 
 
 @pytest.mark.parametrize(

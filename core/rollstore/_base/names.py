@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from rollstore._base.errors import ConfigError
+from rollstore._base.from_text import arguments_from_text
 
 _EXTRA_OF_MODULE = {
     "ray": "ray",
@@ -95,6 +96,6 @@ def build(spec: Any, what: str, registered: Callable[[str], Any] | None = None) 
         return spec
     check_arguments(spec, arguments, f"{spec.__name__} argument")
     try:
-        return spec(**arguments)
+        return spec(**arguments_from_text(spec, arguments))
     except TypeError as error:
         raise ConfigError(f"{what} {spec.__name__}: {error}") from error

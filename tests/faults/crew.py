@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import os
 import threading
 import time
 
@@ -24,24 +25,24 @@ def happens(condition, seconds):
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.02)
+        time.sleep(0.01)
     return True
 
 
-def wait_for(condition, what):
-    if not happens(condition, LONGEST_CALL):
-        raise Stalled(f"waited {LONGEST_CALL} s for {what}")
+def wait_for(condition, what, seconds=LONGEST_CALL):
+    if not happens(condition, seconds):
+        raise Stalled(f"waited {seconds} s for {what}")
 
 
 class Member:
     def __init__(self, name, roles, settings, calls):
         self.roles, self._calls = roles, calls
         self.notices = set()
-        self.last_ended = dict.fromkeys((f"{name}-{role}" for role in roles), 0.0)
+        self.last_ended = dict.fromkeys((f"{name}-{role.__name__}" for role in roles), 0.0)
         self._open = {}
         self._connection, theirs = processes.Pipe()
         self._process = processes.Process(
-            target=worker.main, args=(name, roles, settings, theirs), daemon=True
+            target=worker.main, args=(name, roles, settings, dict(os.environ), theirs), daemon=True
         )
         with _starting:
             self._process.start()
@@ -66,7 +67,9 @@ class Member:
                 case ("ended", caller, ended, *outcome):
                     call = self._open.pop(caller)
                     call.result, call.error, call.message = outcome
-                    call.ended = self.last_ended[caller] = ended
+                    call.ended = ended
+                    if caller in self.last_ended:  # which a signal handler is not
+                        self.last_ended[caller] = ended
                 case (notice,):
                     self.notices.add(notice)
 
@@ -77,7 +80,9 @@ class Member:
             raise Stalled("a worker died by itself") from None
 
     def await_notice(self, notice):
-        wait_for(lambda: notice in self.notices, f"a worker to be {notice}")
+        wait_for(lambda: notice in self.notices or self.has_exited, f"a worker to be {notice}")
+        if notice not in self.notices:
+            raise Stalled("a worker died by itself")
         self.notices.remove(notice)
 
     def freeze_in(self, kind, fraction):
@@ -85,6 +90,11 @@ class Member:
         self.tell("freeze in", kind, fraction)
         self.await_notice("frozen")
         wait_for(lambda: self.process.status() == psutil.STATUS_STOPPED, "a worker to stop")
+
+    def signal_in(self, kind, fraction, number):
+        """Returns once it has got the signal this far into a call of this kind, and that call has ended."""
+        self.tell("signal in", kind, fraction, number)
+        self.await_notice("signalled")
 
     def kill(self, excused=True):
         """The calls that it was in count as ended only if the kill is a fault."""
@@ -99,17 +109,18 @@ class Member:
 
 
 class Crew:
-    def __init__(self, settings, seed):
-        self._settings = settings
+    def __init__(self, settings, workload, seed):
+        self._settings, self.workload = settings | workload.settings, workload
         self._names = (f"{seed}.{number}" for number in itertools.count())
         self.calls, self.members = [], []
 
     def add(self, *roles):
         self.members.append(Member(next(self._names), roles, self._settings, self.calls))
+        return self.members[-1]
 
-    def dismiss(self, member):
+    def dismiss(self, member, excused=True):
         self.members.remove(member)
-        member.kill()
+        member.kill(excused)
 
     def watch(self, condition):
         """A function that tells whether some call from now on has met the condition."""
@@ -118,26 +129,37 @@ class Crew:
 
     def await_recovery(self):
         """Without this, the next kill would hide a call that hangs."""
-        now = time.monotonic()
-        wrote = self.watch(lambda call: call.kind == "write" and call.succeeded)
-        acknowledged = self.watch(lambda call: call.kind == "ack" and call.succeeded)
+        now, start = time.monotonic(), len(self.calls)
 
         def recovered():
             if any(member.has_exited for member in self.members):
                 raise Stalled("a worker died by itself")
             return all(min(member.last_ended.values()) > now for member in self.members)
 
-        wait_for(recovered, "every call to end")
-        wait_for(lambda: wrote() and acknowledged(), "a write and an acknowledgement")
+        def progressed():
+            return {call.kind for call in self.calls[start:] if call.succeeded} >= set(self.workload.progress)
 
-    def finish(self):
+        wait_for(recovered, "every call to end")
+        wait_for(progressed, f"a successful {' and '.join(self.workload.progress)}")
+
+    def finish(self, alone=False, seconds=LONGEST_CALL):
+        """Empties the buffer beside the idle workers, so that it shows if one holds what it should not.
+
+        With `alone` they leave first, for storage that only one process can open.
+        """
+        for member in self.members:
+            member.tell("rest")
+        for member in self.members:
+            member.await_notice("resting")
+        if alone:
+            self._stop()
+        last = self.add(self.workload.last)
+        wait_for(lambda: "resting" in last.notices, "the buffer to be empty", seconds)
+        self._stop()
+
+    def _stop(self):
         for member in self.members:
             member.tell("stop")
-        self._await_exits()
-        self.add("drainer")
-        self._await_exits()
-
-    def _await_exits(self):
         wait_for(lambda: all(member.has_exited for member in self.members), "the workers to finish")
         self.close()
 

@@ -2,16 +2,31 @@
 
 import contextlib
 import functools
+import signal
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 
 from tests.faults import tripwire
-from tests.faults.crew import happens, wait_for
-from tests.faults.history import LONGEST_CALL
-from tests.faults.worker import LEASE_SECONDS
+from tests.faults.crew import Stalled, happens, wait_for
+from tests.faults.history import LEASE_SECONDS, LONGEST_CALL
+from tests.faults.workloads import Reader
 
 _GROWING_FILES = ("*-wal", "*.wal", "*.jsonl", "journal", "*.incr.aof")
+
+
+class Fault(NamedTuple):
+    """`name` is its kind, and for some kinds " in " and the call that it lands in."""
+
+    name: str
+    weight: float
+    inject: Callable
+
+    @property
+    def ends_workers(self):
+        return self.name.startswith(("kill in", "SIGTERM in", "torn tail"))
 
 
 class Faults:
@@ -19,80 +34,129 @@ class Faults:
         self._site, self._crew, self._rng = site, crew, rng
 
     def menu(self):
-        """The faults that fit this site: name, weight and action."""
+        """The faults that fit this site and these workers. Those that take seconds have little weight."""
         site, with_arguments = self._site, functools.partial
-        kills = 1 if site.in_ray else 4  # a new client of Ray takes seconds
-        menu = [
-            ("kill writer", kills, with_arguments(self.kill, "write")),
-            ("kill reader", kills, with_arguments(self.kill, "lease", "ack")),
-            ("kill in compaction", kills, with_arguments(self.kill, "compact")),
-            ("pause writer", 2, with_arguments(self.pause, "write")),
-            ("pause reader", 2, with_arguments(self.pause, "lease", "ack")),
-            ("pause in compaction", 2, with_arguments(self.pause, "compact")),
-        ]
+        menu = []
         if site.in_ray:
             menu += [
-                ("kill actor", 2, self.kill_actor),
-                ("kill actor in compaction", 2, self.kill_compacting_actor),
-                ("pause actor", 2, self.pause_actor),
+                ("kill actor", 15, self.kill_actor),
+                ("kill actor in compact", 15, self.kill_compacting_actor),
+                ("pause actor", 15, self.pause_actor),
             ]
         elif site.folder:
-            menu += [("out of space", 3, self.fill_disk), ("torn tail", 3, self.tear)]
+            menu += [("out of space", 3, self.fill_disk), ("torn tail", 2, self.tear)]
+        if site.cluster:
+            menu.append(("failover", 50, self.fail_over))
         if site.server:
             menu.append(("pause server", 2, self.pause_server))
         if site.proxy:
-            menu.append(("drop connections", 2, self.drop_connections))
-            for harm, weight in {"drop reply": 4, "swallow reply": 1, "delay request": 3}.items():
+            menu.append(("drop connections", 4, self.drop_connections))
+            for harm, weight in {"drop reply": 8, "swallow reply": 1, "delay request": 4}.items():
                 menu.append((harm, weight, with_arguments(self.harm_message, harm)))
         if site.server and site.name not in ("jsonl-s3", "queue-served"):  # those keep their data in memory
-            menu += [
-                ("kill server", 2, with_arguments(self.kill_server, "write", "ack")),
-                ("kill server in compaction", 1, with_arguments(self.kill_server, "compact")),
-            ]
+            menu.append(("kill server", 2, self.kill_server))
+        if site.name in ("sqlite-served", "redis-served"):
+            for name, number in {"Ctrl-C server": signal.SIGINT, "SIGTERM server": signal.SIGTERM}.items():
+                menu.append((name, 1.5, with_arguments(self.stop_server, number)))
         if site.name == "redis":
-            menu += [("out of space", 2, self.fill_redis), ("torn tail", 2, self.tear_redis)]
-        return menu
+            menu += [("out of space", 2, self.fill_redis), ("torn tail", 1, self.tear_redis)]
+        return [*self._in_workers(), *map(Fault._make, menu)]
 
-    def _frozen_in(self, kinds):
-        kind = self._rng.choice(kinds)
-        role = {"write": "writer", "compact": None}.get(kind, "reader")
-        member = self._rng.choice([m for m in self._crew.members if role in (*m.roles, None)])
+    def _in_workers(self):
+        teams = [member.roles for member in self._crew.members]
+        anywhere = sorted({"compact", *(kind for team in teams for role in team for kind in role.calls)})
+        on_main_threads = sorted({"compact", *(kind for team in teams for kind in _signalled_in(team[0]))})
+        for name, weight, inject, kinds in [
+            ("kill", 35, self.kill, anywhere),
+            ("pause", 10, self.pause, anywhere),
+            ("Ctrl-C", 30, self.interrupt, on_main_threads),
+            ("SIGTERM", 15, self.terminate, on_main_threads),
+        ]:
+            for kind in kinds:
+                yield Fault(f"{name} in {kind}", weight / len(kinds), functools.partial(inject, kind))
+
+    def _frozen_in(self, kind=None):
+        kind = kind or self._rng.choice([*self._crew.workload.progress * 2, "compact"])
+        able = [m for m in self._crew.members if kind == "compact" or any(kind in r.calls for r in m.roles)]
+        member = self._rng.choice(able)
         member.freeze_in(kind, self._rng.random())
+        return member
+
+    @contextlib.contextmanager
+    def _during_a_call(self):
+        member = self._frozen_in()
+        yield
+        member.process.resume()
+
+    def _signalled_in(self, kind, number):
+        able = [m for m in self._crew.members if kind in ("compact", *_signalled_in(m.roles[0]))]
+        member = self._rng.choice(able)
+        member.signal_in(kind, self._rng.random(), number)
         return member
 
     def _linger(self):
         """Sometimes for long enough that leases expire and clients give up."""
         time.sleep(self._rng.choice([0.05, 0.2, 1.5 * LEASE_SECONDS]))
 
-    def kill(self, *kinds):
-        member = self._frozen_in(kinds)
+    def kill(self, kind):
+        member = self._frozen_in(kind)
         self._crew.dismiss(member)
         self._crew.add(*member.roles)
 
-    def pause(self, *kinds):
-        member = self._frozen_in(kinds)
+    def pause(self, kind):
+        member = self._frozen_in(kind)
         self._linger()
         member.process.resume()
 
-    def kill_server(self, *kinds):
-        member = self._frozen_in(kinds)
-        self._site.server.kill()
-        member.process.resume()
+    def interrupt(self, kind):
+        """The worker goes on with the same handle, as in a notebook."""
+        self._signalled_in(kind, signal.SIGINT)
+
+    def terminate(self, kind):
+        """The worker saves a snapshot in its handler, closes its handle and exits."""
+        member = self._signalled_in(kind, signal.SIGTERM)
+        wait_for(lambda: member.has_exited, "a worker to exit after SIGTERM")
+        self._crew.dismiss(member, excused=False)
+        self._crew.add(*member.roles)
+
+    def kill_server(self):
+        with self._during_a_call():
+            self._site.server.kill()
+        self._site.server.start()
+
+    def stop_server(self, number):
+        with self._during_a_call():
+            psutil.Process(self._site.server.pid).send_signal(number)
+        if problem := self._site.server.await_clean_exit():
+            raise Stalled(problem)
         self._site.server.start()
 
     def pause_server(self):
+        member = self._frozen_in()
         with self._site.server.paused():
+            member.process.resume()
             self._linger()
 
+    def fail_over(self):
+        """The replica falls behind first, since one that is up to date would hide what a failover loses."""
+        self._crew.await_recovery()
+        with self._during_a_call():
+            self._site.cluster.hold_replication()
+        happens(self._crew.watch(lambda call: call.kind == "write" and call.ended), 0.5)
+        self._site.cluster.fail_over()
+
     def drop_connections(self):
-        self._site.proxy.drop_connections()
+        with self._during_a_call():
+            return self._site.proxy.drop_connections()
 
     def harm_message(self, harm):
         self._site.proxy.plan(harm, self._rng.randrange(8))
         wait_for(lambda: self._site.proxy.is_done, "a message to harm")
 
     def kill_actor(self):
-        self._site.actor_process().kill()
+        actor = self._site.actor_process()
+        with self._during_a_call():
+            actor.kill()
         self._crew.await_recovery()
 
     def kill_compacting_actor(self):
@@ -108,7 +172,8 @@ class Faults:
 
     def pause_actor(self):
         actor = self._site.actor_process()
-        actor.suspend()
+        with self._during_a_call():
+            actor.suspend()
         self._linger()
         actor.resume()
 
@@ -171,6 +236,10 @@ class Faults:
             hit = happens(failed, 3)
             client.config_set("maxmemory", 0)
         return hit
+
+
+def _signalled_in(role):
+    return (*role.calls, "take") if role is Reader else role.calls
 
 
 def _size(file):

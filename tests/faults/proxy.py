@@ -29,7 +29,10 @@ class Proxy:
         self.drop_connections()
 
     def drop_connections(self):
-        _hang_up(*self._clients.copy())
+        """Gives whether there were any."""
+        clients = self._clients.copy()
+        _hang_up(*clients)
+        return bool(clients)
 
     def plan(self, harm, spared):
         """Harm one message, after sparing some.

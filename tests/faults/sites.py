@@ -7,10 +7,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 import rollstore
+from tests.faults.failover import PostgreSQLPair
 from tests.faults.history import LONGEST_CALL
 from tests.faults.proxy import Proxy
 from tests.support import servers
@@ -24,6 +26,7 @@ _SERVERS = {
     "jsonl-s3": servers.S3Server,
 }
 SERVED = ["queue-served", "sqlite-served", "redis-served"]
+_CLUSTERS = {"postgresql-failover": PostgreSQLPair}
 NAMES = [*_FILES, *_SERVERS, "duckdb-ray"]
 NAMESPACE = "faults"
 
@@ -43,6 +46,13 @@ class RollstoreServer(servers.Server):
         storage = self._storage or self.folder / "buffer.db"
         return [sys.executable, "-m", "rollstore", "serve", storage, "--listen", self.url]
 
+    def await_clean_exit(self):
+        """After a signal to stop. Gives what was wrong with its exit, if anything."""
+        status, self._process = self._process.wait(LONGEST_CALL), None
+        if status or (self.folder / "socket").exists():
+            return str(self._failure(f"the server left its socket or failed, with status {status}"))
+        return None
+
     def _greet(self):
         rollstore.open(self.url, name="greeting", options={"connect_timeout": 0}).close()
 
@@ -54,6 +64,7 @@ class Site:
     folder: Path | None = None
     server: servers.Server | None = None
     proxy: Proxy | None = None
+    cluster: Any = None  # a primary and its replica
 
     @property
     def in_ray(self):
@@ -88,6 +99,10 @@ def site(name, behind_proxy=True):
                 storage = stack.enter_context(servers.RedisServer(appendfsync="no")).url
             server = stack.enter_context(RollstoreServer(storage))
             yield Site(name, {"path": server.url}, server=server)
+            return
+        if name in _CLUSTERS:
+            cluster = stack.enter_context(_CLUSTERS[name]())
+            yield Site(name, cluster.settings, cluster=cluster)
             return
         if name in _SERVERS:
             server = stack.enter_context(_SERVERS[name]())

@@ -1,4 +1,4 @@
-"""A process that writes or leases, and reports each call before it begins and after it ends."""
+"""A process that uses a buffer, and reports each call before it begins and after it ends."""
 
 import contextlib
 import itertools
@@ -7,183 +7,178 @@ import os
 import random
 import resource
 import signal
+import tempfile
 import threading
 import time
 import traceback
-import zlib
-
-import numpy as np
 
 import rollstore
-from rollstore._cli import repair
-from rollstore._config.config import make_config
 from rollstore._engine.compaction import Compaction
-from rollstore._repair import verification
 from rollstore._storage import caller as storage
-from rollstore.units import Groups
-from tests.faults.history import digest, metadata_of, records_of
-from tests.faults.tripwire import Tripwire
+from tests.faults import tripwire
+from tests.faults.history import INTERRUPTED
 
-LEASE_SECONDS = 1.0
-_STORED = {"capacity": 120, "lease_seconds": LEASE_SECONDS}
-_FAILED = object()
+FAILED = object()
 
 
-def _is_served(settings):
-    return settings["path"].startswith("rollstore")
+class Role:
+    """One handle. A subclass gives `step`, which runs over and over, and `calls`, in which faults land."""
 
+    calls = ()
 
-def _ballast(record):
-    """Makes a write large enough to go round a server. Each record's is different throughout."""
-    seed = zlib.crc32(f"{record['name']} {record['index']}".encode())
-    return np.arange(seed, seed + 17_000 * (1 + seed % 4), dtype=np.int64)
-
-
-def _without_ballast(record):
-    """Ballast that is torn stays in the record, which then counts as altered."""
-    if "ballast" in record and np.array_equal(record["ballast"], _ballast(record)):
-        del record["ballast"]
-    return record
-
-
-class Role(threading.Thread):
-    """One handle. A subclass gives `step`, which runs over and over."""
-
-    def __init__(self, name, settings, send):
-        super().__init__(name=name, daemon=True)
-        self.settings, self._send, self.rng = settings, send, random.Random(name)
-        self.stopping = self.may_retry = False
+    def __init__(self, name, settings, worker):
+        self.name, self.settings, self._worker = name, settings, worker
+        self.rng, self._numbers = random.Random(name), itertools.count()
+        self.buffer, self.may_retry = None, False
         self.trap = (None, None)  # a kind of call, and its tripwire
 
+    def new_name(self):
+        return f"{self.name}/{next(self._numbers)}"
+
     def call(self, kind, action, subject=None, report=lambda result: None):
-        self._send("began", self.name, kind, subject, time.monotonic())
+        worker, wire = self._worker, self.trap[1] if self.is_trapped(kind) else None
+        worker.send("began", self.name, kind, subject, time.monotonic())
+        result, outcome = FAILED, (None, INTERRUPTED, "")
         try:
-            with self.trap[1] if self._is_trapped(kind) else contextlib.nullcontext():
-                result = action()
-            outcome = (report(result), None, "")
+            with wire or contextlib.nullcontext():
+                answer = action()
+            result, outcome = answer, (report(answer), None, "")
+        except (KeyboardInterrupt, SystemExit):
+            worker.unanswered_signal = None
         except Exception as error:
             name = "BackendError" if isinstance(error, rollstore.BackendError) else type(error).__name__
-            result, outcome = (
-                _FAILED,
-                (None, name, "".join(traceback.format_exception(error, limit=-3))[-1500:]),
-            )
-        self.may_retry = outcome[1] == "BackendError"
-        self._send("ended", self.name, time.monotonic(), *outcome)
+            outcome = (None, name, "".join(traceback.format_exception(error, limit=-3))[-1500:])
+        self.may_retry = outcome[1] in ("BackendError", INTERRUPTED)
+        was_signalled = wire is not None and wire is worker.signal_wire and wire.tripped
+        if was_signalled and worker.unanswered_signal:
+            outcome = (None, "SignalLost", f"the program never got {worker.unanswered_signal.name}")
+            worker.unanswered_signal = None
+        worker.send("ended", self.name, time.monotonic(), *outcome)
+        if was_signalled:
+            worker.send("signalled")
+        if worker.is_terminated and kind != "close":
+            raise SystemExit
         return result
 
-    def _is_trapped(self, kind):
+    def insist(self, *call):
+        """Repeats a call for as long as its outcome is in doubt."""
+        while (result := self.call(*call)) is FAILED and self.may_retry:
+            self.pause(0.02)
+        return result
+
+    def is_trapped(self, kind):
         return kind is not None and self.trap[0] == kind and not self.trap[1].tripped
 
-    def run(self):
-        while (buffer := self.call("open", lambda: rollstore.open(self.settings, **_STORED))) is _FAILED:
-            time.sleep(0.1)
-        while not self.stopping:
-            self.step(buffer)
-            if self._is_trapped("compact") or self.rng.random() < 0.005:
-                self.call("compact", buffer.compact)
-            if not self._is_trapped(self.trap[0]):
-                time.sleep(self.rng.uniform(0, 0.1))
-        self.call("close", buffer.close)
+    def wants(self, kind, chance):
+        return self.is_trapped(kind) or self.rng.random() < chance
 
+    def pause(self, seconds):
+        self._worker.pause(0 if self.is_trapped(self.trap[0]) else seconds)
 
-class Writer(Role):
-    def run(self):
-        self._numbers = itertools.count()
-        super().run()
+    @property
+    def is_working(self):
+        return self._worker.orders == "work"
 
-    def step(self, buffer):
-        name = f"{self.name}/{next(self._numbers)}"
-        key = self.rng.choice([name, None])  # only a write with a key may be repeated
-
-        records = records_of(name)
-        if _is_served(self.settings) and self.rng.random() < 0.8:
-            records = [record | {"ballast": _ballast(record)} for record in records]
-
-        def write():
-            return buffer.write(records, key=key, timeout=0.2, **metadata_of(name)).tolist()
-
-        while self.call("write", write, name, list) is _FAILED and key and not self.stopping:
-            time.sleep(0.02)
-
-
-class Reader(Role):
-    def step(self, buffer):
-        choice = self.rng.choice
-        read = {"strategy": choice(["fifo", "fifo", "prioritized"]), "unit": choice([None, Groups()])}
-        count = self.rng.randint(1, 6)
-        lease = self.call(
-            "lease", lambda: buffer.lease(count, partial=True, timeout=0.1, **read), None, _seen
-        )
-        if lease is _FAILED or not len(lease.batch):
-            return
-        if self.rng.random() < 0.05:
-            ending = ("requeue", lambda: lease.requeue(choice([0, 0.05])))
-        else:
-            ending = ("ack", lease.ack, _seen(lease))
-        # A live handle keeps its leases, so after a failure it has to ask again.
-        while self.call(*ending) is _FAILED and self.may_retry:
-            time.sleep(0.02)
-
-
-class Drainer(Reader):
-    """Takes what is left, and verifies the storage."""
-
-    def step(self, buffer):
-        super().step(buffer)
-        stats = self.call("stats", buffer.stats)
-        self.stopping = stats is not _FAILED and not stats["size"] and not stats["waiting_writes"]
+    def begin(self):
+        """Before the first step."""
 
     def run(self):
-        super().run()
-        if not (self.settings.get("wrap_in_ray") or _is_served(self.settings)):
-            self.call("verify", self._verify, None, list)
-
-    def _verify(self):
-        with repair._inspector(make_config(self.settings, {"create": False})) as reader:
-            return verification.verify(reader).problems
-
-
-def _seen(lease):
-    batch = lease.batch
-    rows = zip(
-        batch.ids.tolist(),
-        map(_without_ballast, batch.records()),
-        batch.priorities,
-        batch.versions,
-        batch.groups,
-        strict=True,
-    )
-    return [(record_id, r["name"], r["index"], digest(r, *metadata)) for record_id, r, *metadata in rows]
+        with contextlib.suppress(SystemExit):
+            while (buffer := self.call("open", lambda: rollstore.open(self.settings))) is FAILED:
+                self.pause(0.1)
+            self.buffer = buffer
+            try:
+                self.begin()
+                while self.is_working:
+                    self.step()
+                    if self.wants("compact", 0.005):
+                        self.call("compact", buffer.compact)
+                    self.pause(self.rng.uniform(0, 0.1))
+                self._worker.rest()
+            finally:
+                self.call("close", buffer.close)
 
 
-def main(name, roles, settings, connection):
-    """Reports go through a socket, where neither a kill nor a file size limit can lose them."""
+class Worker:
+    """The first role has the main thread, so it gets the signals. It reads the orders between its calls."""
+
+    def __init__(self, name, roles, settings, connection):
+        self._connection, self._sending = connection, threading.Lock()
+        self._roles = [role(f"{name}-{role.__name__}", settings, self) for role in roles]
+        self.orders, self._resting = "work", []
+        self.signal_wire, self.unanswered_signal, self.is_terminated = None, None, False
+
+    def run(self):
+        threads = [threading.Thread(target=role.run, daemon=True) for role in self._roles[1:]]
+        for thread in threads:
+            thread.start()
+        self._roles[0].run()
+        for thread in threads:
+            thread.join()
+
+    def send(self, *event):
+        """Through a socket, where neither a kill nor a file size limit can lose it."""
+        with self._sending:
+            self._connection.send(event)
+
+    def pause(self, seconds):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(seconds)
+        elif self._connection.poll(seconds):
+            self._obey(*self._connection.recv())
+
+    def rest(self):
+        """Keeps the handle open, so that whatever it holds by mistake stays held."""
+        self._resting.append(None)
+        if len(self._resting) == len(self._roles):
+            self.send("resting")
+        while self.orders != "stop":
+            self.pause(0.1)
+
+    def _obey(self, *order):
+        match order:
+            case ("freeze in", kind, fraction):
+                role = next((role for role in self._roles if kind in role.calls), self._roles[-1])
+                role.trap = (kind, tripwire.Tripwire(fraction, self._freeze))
+            case ("signal in", kind, fraction, number):
+                signal.signal(number, self._handle)
+                wire = tripwire.Tripwire(fraction, lambda: self._signal(number), tripwire.where_handlers_run)
+                self.signal_wire, self._roles[0].trap = wire, (kind, wire)
+            case ("die when full",):
+                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+                self.send("fragile")
+            case (orders,):
+                self.orders = orders
+
+    def _freeze(self):
+        self.send("frozen")
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _signal(self, number):
+        self.unanswered_signal = number
+        signal.raise_signal(number)
+
+    def _handle(self, number, _):
+        """Raises as usual, but not in the worker's own code, where that would garble the report."""
+        if number == signal.SIGTERM:
+            self._save()
+            self.is_terminated = True
+        if any(tripwire.is_rollstore(frame) for frame, _ in traceback.walk_stack(None)):
+            raise SystemExit if self.is_terminated else KeyboardInterrupt
+        self.unanswered_signal = None
+
+    def _save(self):
+        """As a job does when it is preempted: the handler uses the handle that it has interrupted."""
+        role = self._roles[0]
+        handler = Role(f"{role.name}-handler", role.settings, self)
+        with tempfile.TemporaryDirectory(prefix="rollstore-faults-") as folder:
+            handler.call("snapshot", lambda: role.buffer.snapshot(f"{folder}/saved"))
+
+
+def main(name, roles, settings, environment, connection):
+    os.environ.update(environment)  # a site may have been set up after the process that this is forked from
     logging.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # So that compactions are frequent, and failures reach the caller as often as they are retried away.
     Compaction.least_entries, storage.RETRY_SECONDS = 100, 0.3
-    lock = threading.Lock()
-
-    def send(*event):
-        with lock:
-            connection.send(event)
-
-    def freeze():
-        send("frozen")
-        os.kill(os.getpid(), signal.SIGSTOP)
-
-    kinds = {"writer": Writer, "reader": Reader, "drainer": Drainer}
-    threads = [kinds[role](f"{name}-{role}", settings, send) for role in roles]
-    for thread in threads:
-        thread.start()
-    while any(thread.is_alive() for thread in threads):
-        match connection.recv() if connection.poll(0.1) else None:
-            case ("freeze in", kind, fraction):
-                trap = (kind, Tripwire(fraction, freeze))
-                threads[0 if kind == "write" else -1].trap = trap
-            case ("die when full",):
-                signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-                send("fragile")
-            case ("stop",):
-                for thread in threads:
-                    thread.stopping = True
+    Worker(name, roles, settings, connection).run()

@@ -77,25 +77,25 @@ class Altering(SQLiteBackend):
         ]
 
 
-class Deaf(SQLiteBackend):
-    def headers(self, *arguments):
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return super().headers(*arguments)
-
-
-def broken_site(backend, folder):
-    settings = {"path": f"{folder}/b.db", "storage_type": f"{__name__}:{backend.__name__}"}
-    return sites.Site("broken", settings, folder)
-
-
 def test_the_suite_catches_a_backend_that_alters_records(tmp_path):
-    result = soak(broken_site(Altering, tmp_path), "queue", seed=0, kinds=["kill in write"])
-    assert kinds_of(result.violations) == {"altered"}
+    site = sites.Site(
+        "altering", {"path": f"{tmp_path}/b.db", "storage_type": f"{__name__}:Altering"}, tmp_path
+    )
+    assert kinds_of(soak(site, "queue", seed=0, kinds=["kill in write"]).violations) == {"altered"}
+
+
+class Deaf(Reader):
+    def step(self):
+        self.call("stats", self._swallow_ctrl_c)
+
+    def _swallow_ctrl_c(self):
+        with contextlib.suppress(KeyboardInterrupt):
+            self.buffer.stats()
 
 
 def test_the_suite_catches_a_lost_signal(tmp_path):
-    with contextlib.closing(Crew(broken_site(Deaf, tmp_path).settings, WORKLOADS["queue"], seed=0)) as crew:
-        crew.add(Reader).signal_in("lease", 0.5, signal.SIGINT)
+    with contextlib.closing(Crew({"path": f"{tmp_path}/b.db"}, WORKLOADS["queue"], seed=0)) as crew:
+        crew.add(Deaf).signal_in("stats", 0.5, signal.SIGINT)
         crew.finish()
     [violation] = history.violations(crew.calls)
     assert "the program never got SIGINT" in violation

@@ -5,6 +5,7 @@ import shutil
 import psutil
 
 from tests.faults.crew import wait_for
+from tests.support.redis_groups import RedisSentinel, ask
 from tests.support.servers import HOST, PostgreSQLServer, find_program
 
 
@@ -78,3 +79,28 @@ class PostgreSQLPair:
         self._primary, self._replica = self._replica, self._primary
         assert self._primary.ask("SELECT pg_promote()") == [True]
         self._add_replica()
+
+
+class RedisPair:
+    """Under a sentinel. Without `synchronous`, writes go on while the replica is cut off."""
+
+    def __init__(self, synchronous=True):
+        self._group = RedisSentinel(down_after=2)  # or a busy machine fails over by itself
+        self.settings = {"path": self._group.url, "options": {"min_replicas": int(synchronous)}}
+
+    def __enter__(self):
+        self._group.start()
+        return self
+
+    def __exit__(self, *_):
+        self._group.stop()
+
+    def hold_replication(self):
+        replica = self._group.replica
+        ask(replica, "CONFIG", "SET", "masterauth", "wrong")
+        ask(replica, "CLIENT", "KILL", "TYPE", "master")
+
+    def fail_over(self):
+        self._group.fail_over()
+        ask(self._group.primary, "CONFIG", "SET", "masterauth", "")
+        self._group.heal()

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 import rollstore
-from tests.faults.failover import PostgreSQLPair
+from tests.faults.failover import PostgreSQLPair, RedisPair
 from tests.faults.history import LONGEST_CALL
 from tests.faults.proxy import Proxy
 from tests.support import servers
@@ -26,7 +26,7 @@ _SERVERS = {
     "jsonl-s3": servers.S3Server,
 }
 SERVED = ["queue-served", "sqlite-served", "redis-served"]
-_CLUSTERS = {"postgresql-failover": PostgreSQLPair}
+_CLUSTERS = {"postgresql-failover": PostgreSQLPair, "redis-failover": RedisPair}
 NAMES = [*_FILES, *_SERVERS, "duckdb-ray"]
 NAMESPACE = "faults"
 

@@ -28,6 +28,7 @@ _EVERY = list(WORKLOADS)
 # Each site's share of the faults, and its workloads. The slowest come first, and have the smallest shares.
 _SITES = {
     "postgresql-failover": (1.5, ["queue", "scores", "marks"]),
+    "redis-failover": (1.5, ["queue", "scores", "marks"]),
     "duckdb-ray": (0.2, ["queue"]),
     "jsonl-s3": (0.4, ["queue"]),
     "duckdb": (1.5, ["queue", "updates", "frames"]),

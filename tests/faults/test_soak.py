@@ -10,7 +10,7 @@ from rollstore import Chunk
 from rollstore_backends.sqlite import SQLiteBackend
 from tests.faults import history, sites, steady
 from tests.faults.crew import Crew, Stalled, wait_for
-from tests.faults.failover import PostgreSQLPair
+from tests.faults.failover import PostgreSQLPair, RedisPair
 from tests.faults.soak import Campaign, shared_out, soak
 from tests.faults.workloads import WORKLOADS, Reader, Writer
 from tests.support.servers import MissingProgram
@@ -32,6 +32,7 @@ SCENARIOS = {
     ("redis", "queue"): "kill server, drop reply, delay request, out of space, torn tail",
     ("postgresql", "queue"): "kill server, kill in write, drop reply, swallow reply, pause server",
     ("postgresql-failover", "queue"): "failover",
+    ("redis-failover", "queue"): "failover",
     ("mysql", "queue"): "kill server, pause in write, drop reply, drop connections",
     ("jsonl-s3", "queue"): "kill in compact, drop reply",
     ("duckdb-ray", "queue"): "kill actor in compact",
@@ -130,10 +131,11 @@ def test_the_suite_catches_a_live_handle_that_never_lets_go(tmp_path, role):
             crew.finish(seconds=2)
 
 
-def test_the_suite_catches_a_failover_to_a_replica_that_lags():
+@pytest.mark.parametrize("servers", [PostgreSQLPair, RedisPair])
+def test_the_suite_catches_a_failover_to_a_replica_that_lags(servers):
     with (
         skipping_without_servers(),
-        PostgreSQLPair(synchronous=False) as pair,
+        servers(synchronous=False) as pair,
         contextlib.closing(Crew(pair.settings, WORKLOADS["queue"], seed=0)) as crew,
     ):
         pair.hold_replication()

@@ -122,6 +122,11 @@ class Crew:
         self.members.remove(member)
         member.kill(excused)
 
+    def wake(self):
+        """Has each worker take its next step now."""
+        for member in self.members:
+            member.tell("wake")
+
     def watch(self, condition):
         """A function that tells whether some call from now on has met the condition."""
         start = len(self.calls)
@@ -130,6 +135,7 @@ class Crew:
     def await_recovery(self):
         """Without this, the next kill would hide a call that hangs."""
         now, start = time.monotonic(), len(self.calls)
+        self.wake()
 
         def recovered():
             if any(member.has_exited for member in self.members):

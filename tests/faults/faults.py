@@ -54,10 +54,10 @@ class Faults:
             for harm, weight in {"drop reply": 8, "swallow reply": 1, "delay request": 4}.items():
                 menu.append((harm, weight, with_arguments(self.harm_message, harm)))
         if site.server and site.name not in ("jsonl-s3", "queue-served"):  # those keep their data in memory
-            menu.append(("kill server", 2, self.kill_server))
+            menu.append(("kill server", 1.5, self.kill_server))
         if site.name in ("sqlite-served", "redis-served"):
             for name, number in {"Ctrl-C server": signal.SIGINT, "SIGTERM server": signal.SIGTERM}.items():
-                menu.append((name, 1.5, with_arguments(self.stop_server, number)))
+                menu.append((name, 1, with_arguments(self.stop_server, number)))
         if site.name == "redis":
             menu += [("out of space", 2, self.fill_redis), ("torn tail", 1, self.tear_redis)]
         return [*self._in_workers(), *map(Fault._make, menu)]
@@ -67,10 +67,10 @@ class Faults:
         anywhere = sorted({"compact", *(kind for team in teams for role in team for kind in role.calls)})
         on_main_threads = sorted({"compact", *(kind for team in teams for kind in _signalled_in(team[0]))})
         for name, weight, inject, kinds in [
-            ("kill", 35, self.kill, anywhere),
-            ("pause", 10, self.pause, anywhere),
-            ("Ctrl-C", 30, self.interrupt, on_main_threads),
-            ("SIGTERM", 15, self.terminate, on_main_threads),
+            ("kill", 30, self.kill, anywhere),
+            ("pause", 8, self.pause, anywhere),
+            ("Ctrl-C", 42, self.interrupt, on_main_threads),
+            ("SIGTERM", 10, self.terminate, on_main_threads),
         ]:
             for kind in kinds:
                 yield Fault(f"{name} in {kind}", weight / len(kinds), functools.partial(inject, kind))
@@ -79,6 +79,7 @@ class Faults:
         kind = kind or self._rng.choice([*self._crew.workload.progress * 2, "compact"])
         able = [m for m in self._crew.members if kind == "compact" or any(kind in r.calls for r in m.roles)]
         member = self._rng.choice(able)
+        self._crew.wake()
         member.freeze_in(kind, self._rng.random())
         return member
 
@@ -91,11 +92,13 @@ class Faults:
     def _signalled_in(self, kind, number):
         able = [m for m in self._crew.members if kind in ("compact", *_signalled_in(m.roles[0]))]
         member = self._rng.choice(able)
+        self._crew.wake()
         member.signal_in(kind, self._rng.random(), number)
         return member
 
     def _linger(self):
         """Sometimes for long enough that leases expire and clients give up."""
+        self._crew.wake()
         time.sleep(self._rng.choice([0.05, 0.2, 1.5 * LEASE_SECONDS]))
 
     def kill(self, kind):
@@ -142,7 +145,9 @@ class Faults:
         self._crew.await_recovery()
         with self._during_a_call():
             self._site.cluster.hold_replication()
-        happens(self._crew.watch(lambda call: call.kind == "write" and call.ended), 0.5)
+        wrote = self._crew.watch(lambda call: call.kind == "write" and call.ended)
+        self._crew.wake()
+        happens(wrote, 0.5)
         self._site.cluster.fail_over()
 
     def drop_connections(self):
@@ -151,6 +156,7 @@ class Faults:
 
     def harm_message(self, harm):
         self._site.proxy.plan(harm, self._rng.randrange(8))
+        self._crew.wake()
         wait_for(lambda: self._site.proxy.is_done, "a message to harm")
 
     def kill_actor(self):
@@ -193,6 +199,7 @@ class Faults:
     def fill_disk(self):
         failed = self._watch_for_failure()
         with self._size_limit([member.process for member in self._crew.members], self._site.folder):
+            self._crew.wake()
             return happens(failed, 3)
 
     def tear(self):
@@ -206,6 +213,7 @@ class Faults:
             member.process.suspend()  # or the file would be past the limit before that is set
         with self._size_limit([member.process for member in members], self._site.folder) as is_torn:
             for member in members:
+                member.tell("wake")
                 member.process.resume()
             happens(lambda: any(member.has_exited for member in members), 3)
             for member in members:
@@ -222,6 +230,7 @@ class Faults:
         with contextlib.ExitStack() as limited:
             with server.paused():
                 is_torn = limited.enter_context(self._size_limit([process], server.folder))
+            self._crew.wake()
             torn = happens(is_torn, 3)
             server.kill()
         server.start()
@@ -233,6 +242,7 @@ class Faults:
         failed = self._watch_for_failure()
         with redis.Redis.from_url(self._site.server.url) as client:
             client.config_set("maxmemory", 1)
+            self._crew.wake()
             hit = happens(failed, 3)
             client.config_set("maxmemory", 0)
         return hit

@@ -27,8 +27,8 @@ from tests.support.ray_cluster import keep_on_loopback
 _EVERY = list(WORKLOADS)
 # Each site's share of the faults, and its workloads. The slowest come first, and have the smallest shares.
 _SITES = {
-    "postgresql-failover": (1.5, ["queue", "scores", "marks"]),
-    "redis-failover": (1.5, ["queue", "scores", "marks"]),
+    "postgresql-failover": (1.2, ["queue", "scores", "marks"]),
+    "redis-failover": (1.2, ["queue", "scores", "marks"]),
     "duckdb-ray": (0.2, ["queue"]),
     "jsonl-s3": (0.4, ["queue"]),
     "duckdb": (1.5, ["queue", "updates", "frames"]),
@@ -41,7 +41,7 @@ _SITES = {
     "queue-served": (12, _EVERY),
     "sqlite": (23, _EVERY),
 }
-_ROUND = 150  # the most faults on one buffer before it is emptied and checked
+_ROUND = 200  # the most faults on one buffer before it is emptied and checked
 _TRIES = 20
 
 

@@ -25,6 +25,7 @@ class Role:
     """One handle. A subclass gives `step`, which runs over and over, and `calls`, in which faults land."""
 
     calls = ()
+    longest_pause = 0.8  # any order ends it, so that the work is done when the faults come
 
     def __init__(self, name, settings, worker):
         self.name, self.settings, self._worker = name, settings, worker
@@ -93,7 +94,7 @@ class Role:
                     self.step()
                     if self.wants("compact", 0.005):
                         self.call("compact", buffer.compact)
-                    self.pause(self.rng.uniform(0, 0.1))
+                    self.pause(self.rng.uniform(0, self.longest_pause))
                 self._worker.rest()
             finally:
                 self.call("close", buffer.close)
@@ -123,9 +124,11 @@ class Worker:
 
     def pause(self, seconds):
         if threading.current_thread() is not threading.main_thread():
-            time.sleep(seconds)
-        elif self._connection.poll(seconds):
+            time.sleep(min(seconds, 0.1))
+            return
+        while self._connection.poll(seconds):
             self._obey(*self._connection.recv())
+            seconds = 0
 
     def rest(self):
         """Keeps the handle open, so that whatever it holds by mistake stays held."""
@@ -147,7 +150,7 @@ class Worker:
             case ("die when full",):
                 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
                 self.send("fragile")
-            case (orders,):
+            case ("rest" | "stop" as orders,):
                 self.orders = orders
 
     def _freeze(self):

@@ -52,16 +52,17 @@ class Reader(Role):
 
     def step(self):
         if self.is_trapped("take"):  # only for a signal, since nobody could say what a killed `take` took
-            self.call("take", lambda: self.buffer.take(3, partial=True, timeout=0.1), None, seen_in)
+            self.call("take", lambda: self.buffer.take(2, timeout=0.1), None, seen_in)
         elif lease := self.lease("lease"):
             self.settle(lease, "ack", lease.ack, seen_in(lease.batch))
 
     def lease(self, kind, subscription="default"):
         choice, count = self.rng.choice, self.rng.randint(1, 6)
         read = {"strategy": choice(["fifo", "fifo", "prioritized"]), "unit": choice([None, Groups()])}
+        read["timeout"] = choice([0, 0, 0.05])
 
         def lease():
-            return self.buffer.lease(count, subscription=subscription, partial=True, timeout=0.1, **read)
+            return self.buffer.lease(count, subscription=subscription, partial=True, **read)
 
         found = self.call(kind, lease, None, lambda found: seen_in(found.batch))
         return found if found is not FAILED and len(found.batch) else None
@@ -152,7 +153,7 @@ class Verifier(Role):
 class Drainer(Verifier, Scorer):
     """Takes what is left, until nothing is stored, reserved or waiting."""
 
-    is_working = True
+    is_working, longest_pause = True, 0.03
 
     def step(self):
         if "wait_for" in self.settings:

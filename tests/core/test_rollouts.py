@@ -138,6 +138,17 @@ def test_reserved_room_counts_towards_the_capacity_until_it_is_used_or_returned(
     assert numbers(queue.take(4)) == [0, 2, 3, 6] and queue.stats()["reserved"] == 0
 
 
+def test_a_write_that_is_repeated_under_its_key_takes_no_more_reserved_room(open_buffer):
+    queue = open_buffer(capacity=4)
+    with queue.reserve(3) as room:
+        for _ in range(2):
+            assert room.write(numbered(0, 1), key="first").tolist() == [0, 1] and room.left == 1
+        with pytest.raises(FullError, match="left for 1"):
+            room.write(numbered(2, 3), key="second")
+        assert room.write({"n": 2}, key="second").tolist() == [2] and room.left == 0
+    assert numbers(queue.take(4, partial=True, timeout=0)) == [0, 1, 2]
+
+
 @pytest.mark.parametrize("ending", ["silence", "close"])
 def test_the_room_of_a_handle_that_is_gone_returns(open_timed, clock, ending):
     worker = open_timed(capacity=2, lease_seconds=5)

@@ -12,6 +12,7 @@ from rollstore._base.arguments import seconds_to_wait, whole_number
 from rollstore._base.errors import ConfigError, FullError, RollstoreError
 from rollstore._base.waiting import Steps, call, run, run_async
 from rollstore._batches.intake import WriteOptions
+from rollstore._batches.per_record import plain_key
 from rollstore._engine import reserving
 
 
@@ -21,6 +22,7 @@ class HeldRoom:
     def __init__(self, handle: Handle, name: int, count: int) -> None:
         self._handle, self.engine, self._name = handle, handle.engine, name
         self.left, self._released = count, False
+        self._keys: set[int | str] = set()
         self._lock = threading.Lock()
 
     def write(self, data: Any, options: WriteOptions) -> Steps[np.ndarray]:
@@ -28,7 +30,10 @@ class HeldRoom:
             raise ConfigError("reserved room can be used only in the process that reserved it")
         prepared = self._handle.prepare(data, options)
         prepared.batch.meta.reservation, count = self._name, len(prepared.batch)
+        key = None if options.key is None or not count else plain_key("key", options.key)
         with self._lock:
+            if key in self._keys:  # a repeat, as after Ctrl-C, has had its room
+                count = 0
             # Waiting for more room while holding some could leave all writers waiting for each other.
             if count > self.left:
                 reason = "was released" if self._released else f"has room left for {self.left:,}"
@@ -37,11 +42,14 @@ class HeldRoom:
                 )
             self.left -= count
         try:
-            return (yield from self._handle.write(prepared, options.key, options.timeout))
+            ids = yield from self._handle.write(prepared, options.key, options.timeout)
         except BaseException:
             with self._lock:
                 self.left += 0 if self._released else count
             raise
+        if key is not None:
+            self._keys.add(key)
+        return ids
 
     def release(self) -> None:
         with signals.deferred:

@@ -7,8 +7,8 @@ from typing import Any
 from tests.faults.records import digest, metadata_of, records_of
 
 KILLED, INTERRUPTED = "killed", "interrupted"
-_IN_DOUBT = {"BackendError", KILLED, INTERRUPTED}
-_ALLOWED_ERRORS = {"WaitTimeoutError", "LeaseLostError", *_IN_DOUBT}
+IN_DOUBT = {"BackendError", KILLED, INTERRUPTED}
+ALLOWED_ERRORS = {"WaitTimeoutError", "LeaseLostError", *IN_DOUBT}
 LONGEST_CALL = 180
 LEASE_SECONDS = 1.0
 
@@ -45,7 +45,7 @@ class Call:
 
     @property
     def may_have_happened(self):
-        return self.error is None or self.error in _IN_DOUBT
+        return self.error is None or self.error in IN_DOUBT
 
     def precedes(self, other):
         """Whether it certainly took effect before the other began."""
@@ -82,7 +82,7 @@ def _calls_end_well(calls):
     for call in calls:
         if call.ended is None or call.ended - call.began > LONGEST_CALL:
             yield f"did not end: {call.kind} of {call.caller}"
-        elif call.error is not None and call.error not in _ALLOWED_ERRORS:
+        elif call.error is not None and call.error not in ALLOWED_ERRORS:
             yield f"unexpected error: {call.kind} of {call.caller}: {call.message}"
         elif call.kind == "verify" and call.result:
             yield f"damaged: {call.result}"

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import math
 import random
+import signal
 import sys
 import threading
 import time
@@ -192,6 +193,7 @@ def main():
     if not counts:
         parser.error("none of these sites runs any of these workloads")
     keep_on_loopback()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's servers would ignore it
     campaign = Campaign(counts, arguments.seed, 60 * arguments.minutes)
     try:
         campaign.run(arguments.jobs)

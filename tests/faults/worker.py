@@ -16,7 +16,7 @@ import rollstore
 from rollstore._engine.compaction import Compaction
 from rollstore._storage import caller as storage
 from tests.faults import tripwire
-from tests.faults.history import INTERRUPTED
+from tests.faults.history import IN_DOUBT, INTERRUPTED
 
 FAILED = object()
 
@@ -30,7 +30,7 @@ class Role:
     def __init__(self, name, settings, worker):
         self.name, self.settings, self._worker = name, settings, worker
         self.rng, self._numbers = random.Random(name), itertools.count()
-        self.buffer, self.may_retry = None, False
+        self.buffer, self.last_error = None, None
         self.trap = (None, None)  # a kind of call, and its tripwire
 
     def new_name(self):
@@ -49,7 +49,7 @@ class Role:
         except Exception as error:
             name = "BackendError" if isinstance(error, rollstore.BackendError) else type(error).__name__
             outcome = (None, name, "".join(traceback.format_exception(error, limit=-3))[-1500:])
-        self.may_retry = outcome[1] in ("BackendError", INTERRUPTED)
+        self.last_error = outcome[1]
         was_signalled = wire is not None and wire is worker.signal_wire and wire.tripped
         if was_signalled and worker.unanswered_signal:
             outcome = (None, "SignalLost", f"the program never got {worker.unanswered_signal.name}")
@@ -63,7 +63,7 @@ class Role:
 
     def insist(self, *call):
         """Repeats a call for as long as its outcome is in doubt."""
-        while (result := self.call(*call)) is FAILED and self.may_retry:
+        while (result := self.call(*call)) is FAILED and self.last_error in IN_DOUBT:
             self.pause(0.02)
         return result
 

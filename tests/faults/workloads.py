@@ -7,7 +7,7 @@ from rollstore._cli import repair
 from rollstore._config.config import make_config
 from rollstore._repair import verification
 from rollstore.units import Groups
-from tests.faults.history import LEASE_SECONDS
+from tests.faults.history import ALLOWED_ERRORS, LEASE_SECONDS
 from tests.faults.records import FRAMED, ballast_of, metadata_of, records_of, seen_in, update_of
 from tests.faults.worker import FAILED, Role
 
@@ -32,6 +32,8 @@ class Writer(Role):
             return target.write(records, key=key, timeout=0.2, **metadata_of(name)).tolist()
 
         while self.call("write", write, name, list) is FAILED and key and self.is_working:
+            if self.last_error not in ALLOWED_ERRORS:
+                return
             self.pause(0.02)
 
 

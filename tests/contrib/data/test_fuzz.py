@@ -1,7 +1,7 @@
 """Seeded mutations of small files. Each is imported whole, or refused with nothing written.
 
 ROLLSTORE_FUZZ_ROUNDS=5000 makes a long run. Containers that libraries read (Parquet, SQLite, LZ4, zip) are
-kept valid, so that the mutations reach the code of this project.
+kept valid, so that the mutations reach the code of this project. An exported Parquet file is mutated whole.
 """
 
 import base64
@@ -84,6 +84,16 @@ def exported():
     return fsspec.filesystem("memory").cat("fuzz/seed.jsonl")
 
 
+def exported_of_format_2(suffix):
+    """With updated, ragged and framed fields, and episodes."""
+    with rollstore.open(frames={"obs": 0}, compress="lz4", indexed=["tokens"]) as buffer:
+        obs = np.zeros((2, 64), np.uint8)
+        steps = [{"obs": obs, "tokens": np.arange(n), "images": [b"a"], "terminated": n == 2} for n in (1, 2)]
+        buffer.update(buffer.write(steps, episode=["env", 0], group="g", attempt=1), {"reward": [0.5, 1.0]})
+        export_data(buffer, f"memory://fuzz/seed{suffix}", overwrite=True)
+    return fsspec.filesystem("memory").cat(f"fuzz/seed{suffix}")
+
+
 def as_is(data):
     return data
 
@@ -101,6 +111,8 @@ SEEDS = {
     "batches": (".json", lambda: jsonl([samples.rllib_batch(slice(2)), AGENTS]), as_is),
     "trajectories": (".jsonl", lambda: jsonl([TRAJECTORY] * 2), as_is),
     "exported": (".jsonl", exported, as_is),
+    "exported, format 2": (".jsonl", lambda: exported_of_format_2(".jsonl"), as_is),
+    "exported Parquet": (".parquet", lambda: exported_of_format_2(".parquet"), as_is),
     "printed arrays": (".csv", lambda: samples.table(ROWS[1:3], cell=lambda v: repr(np.array(v))), as_is),
     "components": (".csv", lambda: WIDE, as_is),
     "pickle 2": (".json", lambda: pickle.dumps(np.ones((5, 2), "f2"), 2), in_packed_column),

@@ -29,9 +29,13 @@ class Parquet(Format):
         )
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
+            rows = max(group.num_rows, 1)
+            source.options.limits.check("decompressed_bytes", group.total_byte_size // rows, "a row")
+            # On a damaged footer `group.column` aborts the process. A read of no rows raises instead.
+            next(file.reader.iter_batches(0, [index], use_threads=False), None)
             columns = [group.column(number) for number in range(group.num_columns)]
             size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
-            row_bytes = size // max(group.num_rows, 1)
+            row_bytes = size // rows
             source.options.limits.check("decompressed_bytes", row_bytes, "a row")
             for batch in file.iter_batches(rows_per_block(row_bytes), [index], use_threads=False):
                 yield from read_table(batch, source)

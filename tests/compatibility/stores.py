@@ -97,3 +97,10 @@ def load(kind, settings, scratch, folder):
         with _sql_connection(settings["path"]) as connection:
             for statement in (folder / "dump.sql").read_text().split(";\n")[:-1]:
                 connection.cursor().execute(statement)
+
+
+def read_log(folder, name="log.txt"):
+    """The headers by position and the chunks by key."""
+    rows = [line.split() for line in (folder / name).read_text().splitlines()]
+    log = {int(key): bytes.fromhex(data) for key, data in rows if key.isdigit()}
+    return log, {key: bytes.fromhex(data) for key, data in rows if not key.isdigit()}

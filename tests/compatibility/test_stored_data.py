@@ -8,19 +8,15 @@ from pathlib import Path
 import pytest
 
 import rollstore
-from rollstore._format import headers
+from rollstore._format import envelope, headers
 from rollstore._format.headers import decode_header
 from rollstore_backends.queue import QueueBackend
-from tests.compatibility import history, stores
+from tests.compatibility import history, history_2, stores
+from tests.compatibility.stores import read_log
 
-FORMATS = sorted(Path(__file__).parent.glob("format-*"))
+CHECKS = {"format-1": history.check, "format-2": history_2.check}
+FORMATS = [Path(__file__).parent / name for name in CHECKS]
 each_format = pytest.mark.parametrize("folder", FORMATS, ids=lambda folder: folder.name)
-
-
-def read_log(folder):
-    rows = [line.split() for line in (folder / "log.txt").read_text().splitlines()]
-    log = {int(key): bytes.fromhex(data) for key, data in rows if key.isdigit()}
-    return log, {key: bytes.fromhex(data) for key, data in rows if not key.isdigit()}
 
 
 class GivenLog(QueueBackend):
@@ -43,24 +39,41 @@ def test_stored_buffer_opens_whole(folder, kind, new_storage, tmp_path):
     for packed in tmp_path.glob("*.gz"):
         packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
     with rollstore.open(settings, create=False) as buffer:
-        history.check(buffer)
+        CHECKS[folder.name](buffer)
 
 
 @each_format
 def test_snapshot_opens_whole(folder, storage):
     with rollstore.restore(folder / "snapshot", storage) as buffer:
-        history.check(buffer)
+        CHECKS[folder.name](buffer)
 
 
 @each_format
 def test_log_replays_to_the_same_state(folder):
-    history.check(open_log(*read_log(folder)))
+    CHECKS[folder.name](open_log(*read_log(folder)))
 
 
 def test_log_of_format_1_has_every_kind_of_its_entries():
     log, _ = read_log(FORMATS[0])
     kinds = {type(decode_header(data, position).entry) for position, data in log.items()}
     assert kinds == {kind for kind in headers.KINDS if kind.__struct_config__.tag < 18}
+
+
+def test_log_of_format_2_has_every_kind_of_its_entries_and_chunks():
+    log, chunks = read_log(FORMATS[1])
+    kinds = {type(decode_header(data, position).entry) for position, data in log.items()}
+    assert kinds >= {kind for kind in headers.KINDS if kind.__struct_config__.tag >= 18}
+    assert {data[5:6] for data in chunks.values()} == {b"R", b"F", b"P"}
+
+
+def test_log_of_format_2_opens_whole_from_its_checkpoint():
+    log, chunks = read_log(FORMATS[1], "compacted-log.txt")
+    assert min(log) > 1
+    history_2.check(open_log(log, chunks))
+
+
+def test_every_format_has_its_files():
+    assert len(FORMATS) == envelope.NEWEST_FORMAT
 
 
 def of_version_99(frame):

@@ -83,9 +83,10 @@ def misplace_chunk(path, key):
     sql(path, f"UPDATE rollstore_chunks SET data = ({other}) WHERE chunk = ?1", key)
 
 
-@pytest.mark.parametrize(("file_name", "cases"), list(zip(flips.FILES, [150, 150, 15], strict=True)))
-def test_damage_to_a_file_is_reported_or_harmless(file_name, cases):
-    outcomes = flips.sweep(file_name, cases)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("file_name", "cases"), list(zip(flips.FILES, [100, 100, 10], strict=True)))
+def test_damage_to_a_file_is_reported_or_harmless(file_name, cases, version):
+    outcomes = flips.sweep(file_name, cases, version=version)
     assert {case: outcome for case, outcome in outcomes.items() if outcome not in flips.ACCEPTABLE} == {}
     assert "CorruptionError" in outcomes.values()
 

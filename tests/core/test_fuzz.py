@@ -15,6 +15,7 @@ from rollstore import Chunk, CorruptionError
 from rollstore._format import checkpoint, entries, envelope
 from rollstore._format.headers import Header, decode_header
 from tests.faults import fuzz
+from tests.faults.fuzz_targets import NUMBER, TITLE
 
 CASES = 200
 IDS, ONE = np.array([0]), np.array([8])
@@ -118,6 +119,6 @@ def test_a_snapshot_whose_last_bytes_point_at_another_part_is_refused(tmp_path):
     with rollstore.open() as buffer:
         buffer.write({"a": 1})
         buffer.snapshot(path := tmp_path / "snapshot")
-    path.write_bytes(path.read_bytes()[:-8] + fuzz.NUMBER.pack(len(fuzz.TITLE)))
-    with pytest.raises(CorruptionError, match=f"byte {len(fuzz.TITLE)} is malformed"):
+    path.write_bytes(path.read_bytes()[:-8] + NUMBER.pack(len(TITLE)))
+    with pytest.raises(CorruptionError, match=f"byte {len(TITLE)} is malformed"):
         rollstore.restore(path)

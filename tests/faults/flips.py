@@ -61,32 +61,60 @@ def store(target):
                 buffer.compact()
 
 
+def pixels(serial):
+    return np.repeat(np.arange(serial, serial + 2, dtype=np.uint8), 64).reshape(2, 64)
+
+
+def store_format_2(target):
+    """The same records, to which updates have added compressed frames and written `obs` again."""
+    store(target)
+    with mock.patch.object(Compaction, "least_entries", 16), rollstore.open(target) as buffer:
+        buffer.reconfigure(indexed=["serial"], frames={"pixels": 0})
+        buffer.mark("here")
+        for method, serials in (("lz4", KEPT[:15]), ("zstd", KEPT[15:])):
+            buffer.compact()
+            buffer.reconfigure(compress=method)
+            obs = np.repeat(np.float32(serials)[:, None], 5, axis=1)
+            buffer.update(serials, {"pixels": np.stack([pixels(s) for s in serials]), "obs": obs})
+        buffer.take(PER_WRITE)
+        buffer.rewind("here")
+
+
+def is_right(target, version):
+    with rollstore.open(target, create=False) as buffer:
+        if contents(buffer) != expected(KEPT):
+            return False
+        return version == 1 or np.array_equal(buffer.get(KEPT)["pixels"], [pixels(s) for s in KEPT])
+
+
 def flipped(data, bit):
     changed = bytearray(data)
     changed[bit // 8] ^= 1 << bit % 8
     return bytes(changed)
 
 
-def sweep(file_name, cases, seed=0):
+def sweep(file_name, cases, seed=0, version=1):
     """The outcome of each case, by what was done. One in ten is a cut; the others flip a bit."""
     rng, outcomes = random.Random(seed), {}
     with tempfile.TemporaryDirectory() as top:
         original, copy = Path(top, "original"), Path(top, "copy")
-        store(original / file_name)
+        (store if version == 1 else store_format_2)(original / file_name)
         files = {f.relative_to(original): f.read_bytes() for f in sorted(original.rglob("*")) if f.is_file()}
         used = [(name, at) for name, data in files.items() for at in np.flatnonzero(bytearray(data)).tolist()]
         for number, (name, place) in enumerate(rng.sample(used, min(cases, len(used)))):
             shutil.copytree(original, copy)
             bit, cuts = 8 * place + rng.randrange(8), number % 10 == 9
             (copy / name).write_bytes(files[name][: place or 1] if cuts else flipped(files[name], bit))
-            outcomes[f"{name}: " + (f"cut at {place}" if cuts else f"bit {bit}")] = _outcome(copy / file_name)
+            outcomes[f"{name}: " + (f"cut at {place}" if cuts else f"bit {bit}")] = _outcome(
+                copy / file_name, version
+            )
             shutil.rmtree(copy)
     return outcomes
 
 
-def _outcome(path):
+def _outcome(path, version):
     try:
-        return "harmless" if read(path) == expected(KEPT) else "WRONG DATA"
+        return "harmless" if is_right(path, version) else "WRONG DATA"
     except Exception as error:
         kind = type(error).__name__
         return kind if kind in ACCEPTABLE and str(path) in str(error) else repr(error)
@@ -99,9 +127,10 @@ def main():
     parser.add_argument("--file", choices=FILES, action="append")
     parser.add_argument("--cases", type=int, default=3000, help="for each file")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--format", type=int, choices=[1, 2], default=2)
     arguments, failed = parser.parse_args(), False
     for file_name in arguments.file or FILES:
-        outcomes = sweep(file_name, arguments.cases, arguments.seed)
+        outcomes = sweep(file_name, arguments.cases, arguments.seed, arguments.format)
         print(file_name, dict(Counter(outcome[:40] for outcome in outcomes.values())), flush=True)
         for case, outcome in outcomes.items():
             if outcome not in ACCEPTABLE:

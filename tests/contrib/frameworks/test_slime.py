@@ -13,6 +13,7 @@ import torch
 import rollstore
 from tests.contrib.frameworks.same import assert_same, of_every_kind
 from tests.contrib.frameworks.trl_job import tokenizer
+from tests.support import manual
 
 if not os.environ.get("SLIME_CHECKOUT"):
     pytest.skip("SLIME_CHECKOUT is not set", allow_module_level=True)
@@ -20,7 +21,7 @@ if not os.environ.get("SLIME_CHECKOUT"):
 from slime.utils.misc import load_function
 from slime.utils.types import Sample
 
-PATH = "rollstore_contrib.frameworks.slime.DataSource"
+PATH = manual.block("frameworks.md", "sh", "--data-source-path").split()[-1]
 
 
 @pytest.fixture

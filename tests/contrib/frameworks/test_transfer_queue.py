@@ -19,6 +19,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict
 import rollstore
 import rollstore_contrib.frameworks.transfer_queue  # noqa: F401
 from tests.contrib.frameworks.same import assert_same, of_every_kind
+from tests.support import manual
 from tests.support.transfer_queue_ports import probe_on_loopback
 
 probe_on_loopback()
@@ -59,14 +60,12 @@ def assert_holds(*numbers):
 @pytest.fixture(scope="class")
 def file(cluster, tmp_path_factory):
     """Starts TransferQueue from verl's own config, with the overrides that the manual gives."""
-    path = tmp_path_factory.mktemp("queue") / "rollouts.db"
-    overrides = [
-        "transfer_queue.backend.storage_backend=Rollstore",
-        f"+transfer_queue.backend.Rollstore.path={path}",
-    ]
+    folder = tmp_path_factory.mktemp("queue")
+    command = manual.block("frameworks.md", "sh", "verl.trainer.main_ppo", replace={"/data/run": folder})
+    overrides = [word for word in command.split() if "=" in word]
     with initialize_config_module("verl.trainer.config", version_base=None):
         tq.init(compose("ppo_trainer", overrides).transfer_queue)
-    yield path
+    yield folder / "rollouts.db"
     close()
 
 
@@ -238,6 +237,16 @@ def test_after_the_kill_of_the_job_and_its_controller_the_checkpoint_comes_back(
         close()
     with pytest.raises(rollstore.ConfigError):
         stored()
+
+
+def test_the_manual_s_example_without_verl_saves_what_it_put(cluster, tmp_path):
+    try:
+        manual.run("frameworks.md", "py", "tq.init", folder=tmp_path, replace={"/data/run": tmp_path})
+        tq.kv_clear("prompt-7", "train")
+        tq.load_checkpoint(tmp_path / "checkpoint")
+        assert list(tq.kv_batch_get("prompt-7", "train")["answer"]) == ["42"]
+    finally:
+        close()
 
 
 def test_in_memory_the_kill_of_the_storage_actor_is_an_error(cluster):

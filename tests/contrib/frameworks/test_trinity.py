@@ -20,26 +20,23 @@ from trinity.manager.state_manager import StateManager
 import rollstore
 from rollstore_contrib.frameworks.trinity import Reader, Writer, install
 from tests.contrib.frameworks.same import assert_same
+from tests.support import manual
 
-PLUGIN = "from rollstore_contrib.frameworks.trinity import install\n\ninstall()\n"
-CONFIG = """
+PLUGIN = manual.block("frameworks.md", "py", "frameworks.trinity")
+REST_OF_THE_CONFIG = """\
+      batch_size: 2  # Trinity fills this in from train_batch_size
+      max_read_timeout: 20
 data_processor:
   experience_pipeline:
     save_input: false
-buffer:
-  trainer_input:
-    experience_buffer:
-      name: {name}
-      storage_type: rollstore
-      path: sqlite:///{folder}/experiences.db
-      batch_size: 2  # Trinity fills this in from train_batch_size
-      max_read_timeout: 20
 """
 
 
 @pytest.fixture
 def config(tmp_path):
-    (file := tmp_path / "config.yaml").write_text(CONFIG.format(name=uuid.uuid4().hex, folder=tmp_path))
+    own = {"/data/run": tmp_path, "name: experiences": f"name: run-{uuid.uuid4().hex}"}
+    text = manual.block("frameworks.md", "yaml", "experience_buffer", replace=own)
+    (file := tmp_path / "config.yaml").write_text(text + REST_OF_THE_CONFIG)
     return load_config(file)
 
 

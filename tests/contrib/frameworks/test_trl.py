@@ -16,12 +16,20 @@ from trl.trainer.async_grpo_trainer import RolloutSample
 import rollstore
 from rollstore_contrib.frameworks._trl_queue import RolloutQueue
 from tests.contrib.frameworks import trl_job
+from tests.support import manual
+
+
+def script_in(folder, replace=None):
+    (script := folder / "train.py").write_text(
+        manual.block("frameworks.md", "py", "AsyncGRPOTrainer", replace=replace)
+    )
+    return str(script)
 
 
 def run_job(folder, name, killed_at):
     """Gives the samples of each step, as (prompt, name, staleness)."""
     log, output = folder / f"{name}.jsonl", folder / f"{name}.txt"
-    command = [sys.executable, trl_job.__file__, folder / "run", log, str(killed_at)]
+    command = [sys.executable, trl_job.__file__, script_in(folder), folder / "run", log, str(killed_at)]
     with (
         output.open("w") as file,
         subprocess.Popen(command, stdout=file, stderr=file, process_group=0) as job,
@@ -75,5 +83,6 @@ def test_what_was_read_ahead_is_no_staler_after_resuming(open_sqlite):
 
 
 def test_a_buffer_that_the_worker_cannot_open_is_refused(tmp_path):
+    script = script_in(tmp_path, {"args=config": "args=config, buffer='queue://'"})
     with pytest.raises(rollstore.ConfigError, match="another process"):
-        trl_job.new_trainer(tmp_path, buffer="queue://")
+        trl_job.run_script(script, tmp_path)

@@ -8,6 +8,7 @@ from verl import DataProto
 import rollstore
 from rollstore_contrib.frameworks.verl import to_batch, to_data_proto
 from tests.contrib.frameworks.same import assert_same, of_every_kind
+from tests.support import manual
 
 
 def objects(items):
@@ -40,6 +41,12 @@ def test_a_data_proto_comes_back_from_a_buffer_as_it_was(open_buffer):
     assert_same(dict(found.batch.items()), tensors)
     assert_same(found.non_tensor_batch, non_tensors)
     assert found.meta_info == meta_info
+
+
+def test_the_manual_s_example_gives_the_first_group(tmp_path):
+    group = manual.run("frameworks.md", "py", "to_data_proto", folder=tmp_path)["first_group"]
+    assert group.batch["input_ids"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert group.non_tensor_batch["uid"].tolist() == ["a", "a"]
 
 
 def test_fields_that_were_added_later_find_their_place(open_buffer):

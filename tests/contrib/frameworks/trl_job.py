@@ -1,11 +1,13 @@
-"""A TRL user's training script, for a machine without a GPU.
+"""Runs a TRL user's training script on a machine without a GPU.
 
 The trainer, its data loader, checkpoints and rollout worker are TRL's. Generation, the transfer of weights
 and the loss are replaced, since they need vLLM and a CUDA attention kernel.
 """
 
+import functools
 import json
 import os
+import runpy
 import secrets
 import signal
 import sys
@@ -79,7 +81,11 @@ class Killer(TrainerCallback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def new_trainer(folder, killed_at=None, **arguments):
+def reward(completions, **_):
+    return [0.0] * len(completions)  # TRL adds the rollout's own
+
+
+def names_for_the_script(folder):
     config = AsyncGRPOConfig(
         str(folder),
         use_cpu=True,
@@ -97,21 +103,20 @@ def new_trainer(folder, killed_at=None, **arguments):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
     model = Qwen2ForCausalLM(Qwen2Config(vocab_size=2, num_hidden_layers=1, **sizes))
     data = Dataset.from_dict({"prompt": [[{"role": "user", "content": str(n)}] for n in range(4 * PROMPTS)]})
-    with mock.patch.multiple(
-        theirs, WeightTransferClient=mock.Mock(), get_peak_flops_per_device=lambda *_: None
+    return {"model": model, "reward": reward, "config": config, "prompts": data}
+
+
+def run_script(script, folder, killed_at=None):
+    trainer = functools.partial(Trainer, processing_class=tokenizer(), callbacks=[Killer(killed_at)])
+    with (
+        mock.patch.multiple(
+            theirs, WeightTransferClient=mock.Mock(), get_peak_flops_per_device=lambda *_: None
+        ),
+        mock.patch("rollstore_contrib.frameworks.trl.AsyncGRPOTrainer", trainer),
     ):
-        return Trainer(
-            model,
-            args=config,
-            train_dataset=data,
-            processing_class=tokenizer(),
-            callbacks=[Killer(killed_at)],
-            **arguments,
-        )
+        runpy.run_path(script, names_for_the_script(folder))
 
 
 if __name__ == "__main__":
-    folder, log_file, killed_at = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-    trainer = new_trainer(folder, killed_at)
-    trainer.log_file = log_file
-    trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+    script, folder, Trainer.log_file, killed_at = sys.argv[1:]
+    run_script(script, folder, int(killed_at))

@@ -12,7 +12,7 @@ import pytest
 import rollstore
 from rollstore import BackendError, Chunk, ConfigError, CorruptionError
 from rollstore_backends.jsonl import JsonlBackend
-from tests.support import servers
+from tests.support import manual, servers
 
 
 class Place:
@@ -145,3 +145,15 @@ def test_a_server_that_is_down_is_a_backend_error(on_s3, s3):
     )
     with pytest.raises(BackendError, match="connect"):
         rollstore.open(on_s3.url, options={"storage_options": options})
+
+
+def test_the_manuals_example_takes_its_keys_from_a_profile(s3, tmp_path, monkeypatch):
+    keys = "[profile lab]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
+    (tmp_path / "aws").write_text(keys.format(**s3.storage_options))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
+    with manual.run("jsonl.md", "py", folder=tmp_path, names={"rollstore": rollstore})["buffer"] as buffer:
+        buffer.write({"n": 1})
+    files = fsspec.filesystem("s3", **s3.storage_options, use_listings_cache=False)
+    lines = files.cat("bucket/run-7/rollouts.jsonl.rollstore/first/lines/*.jsonl")
+    assert list(lines.values()) == [b'{"n":1}\n']

@@ -5,6 +5,7 @@ import pytest
 import rollstore
 from rollstore.units import Groups
 from rollstore_contrib.hooks import DropEqualRewardGroups, RewardThreshold
+from tests.support import manual
 
 
 def rewarded(*rewards):
@@ -103,3 +104,10 @@ def test_threshold_refuses_steps_since_it_would_join_episodes(open_buffer):
     with pytest.raises(rollstore.RecordError, match="steps of an episode"):
         buffer.write([{"reward": 1}, {"reward": 0, "terminated": True}], episode=0)
     assert len(buffer) == 0
+
+
+def test_the_manuals_config_file_sets_a_threshold(tmp_path, opened):
+    (tmp_path / "buffer.yaml").write_text(manual.block("plugins.md", "yaml"))
+    buffer = opened(rollstore.open(tmp_path / "buffer.yaml"))
+    buffer.write(rewarded(0.25, 0.5))
+    assert buffer.take(2, partial=True, timeout=0)["reward"].tolist() == [0.5]

@@ -1,4 +1,5 @@
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from rollstore import ConfigError, _cli
 from rollstore._extensions import registry
 from rollstore._extensions.hooks import Manager
 from rollstore.plugins import hookimpl
+from tests.support import manual
 from tests.support.helpers import numbered, numbers
 
 
@@ -155,3 +157,14 @@ def test_plugin_cannot_replace_a_command(monkeypatch):
     monkeypatch.setattr(_cli, "installed_plugins", lambda: (manager, failures))
     assert print not in [command.callback for command in _cli.build_app().registered_commands]
     assert "already a command 'stats'" in failures["rival"]
+
+
+def test_the_manuals_entry_point_registers_a_plugin(install):
+    project = tomllib.loads(manual.block("plugins.md", "toml", replace={"my_package.plugin": "mine"}))[
+        "project"
+    ]
+    [(group, entries)] = project["entry-points"].items()
+    [(name, module)] = entries.items()
+    source = BACKEND + "def rollstore_backends(): return {'mine': Mine}\n"
+    install(module, source, group.removeprefix("rollstore."), f"{name} = {module}")
+    assert rollstore.open("mine://").write({"n": 0}).tolist() == [0]

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import rollstore
+from tests.support import manual
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -46,3 +47,10 @@ def test_a_missing_buffer_is_an_error_and_is_not_created(tmp_path, read_buffer):
     with pytest.raises(rollstore.ConfigError):
         read_buffer(tmp_path / "missing.db")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("cluster")
+def test_the_manuals_example_reads_every_reward(tmp_path):
+    with rollstore.open(tmp_path / "cartpole.db") as buffer:
+        buffer.write(rollstore.Batch({"reward": np.arange(10.0)}))
+    assert manual.run("trainers.md", "py", "read_buffer", folder=tmp_path)["total_reward"] == 45

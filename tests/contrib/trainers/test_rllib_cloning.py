@@ -1,6 +1,5 @@
 """Cloning as the manual sets it up: from a file, on a cluster of 2 CPUs."""
 
-import re
 from pathlib import Path
 
 import gymnasium
@@ -11,12 +10,13 @@ from gymnasium import spaces
 
 import rollstore
 from rollstore_contrib.trainers.gymnasium import RecordTransitions
+from tests.support import manual
 from tests.support.ray_cluster import ray_cluster
 
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("ray")]
 
-MANUAL = (Path(__file__).parents[3] / "docs/rllib.md").read_text()
-CARTPOLE, NESTED = re.findall(r"^```yaml\n(.*?)^```", MANUAL, re.MULTILINE | re.DOTALL)[:2]
+CARTPOLE = manual.block("rllib.md", "yaml", "env: CartPole-v1")
+NESTED = manual.block("rllib.md", "yaml", "observation_space")
 
 
 @pytest.fixture(scope="module")
@@ -36,20 +36,22 @@ def from_text(torch, tmp_path):
     return config
 
 
-def cloned(config, updates, folder):
-    """The greedy policy, restored from a checkpoint."""
-    from ray.rllib.core.rl_module import RLModule
-    from ray.rllib.utils.spaces.space_utils import batch
-    from ray.rllib.utils.torch_utils import convert_to_torch_tensor
-
+def checkpoint_after(config, updates, folder):
     algorithm = config.debugging(seed=0).build_algo()
     try:
         for _ in range(updates):
             algorithm.train()
-        checkpoint = Path(algorithm.save_to_path(folder / "checkpoint"))
+        return algorithm.save_to_path(folder / "checkpoint")
     finally:
         algorithm.stop()
-    module = RLModule.from_checkpoint(checkpoint / "learner_group/learner/rl_module/default_policy")
+
+
+def greedy_policy(checkpoint):
+    from ray.rllib.core.rl_module import RLModule
+    from ray.rllib.utils.spaces.space_utils import batch
+    from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+    module = RLModule.from_checkpoint(Path(checkpoint) / "learner_group/learner/rl_module/default_policy")
 
     def act(obs):
         outputs = module.forward_inference({"obs": convert_to_torch_tensor(batch([obs]))})
@@ -66,14 +68,31 @@ def play(env, act, seed):
     return total
 
 
-@pytest.mark.usefixtures("two_cpus")
-def test_the_manuals_file_clones_cartpole(from_text, open_sqlite, tmp_path):
+@pytest.fixture
+def cartpole(tmp_path):
+    """The environment, with an expert's steps in expert.db."""
     env = gymnasium.make("CartPole-v1")
-    with open_sqlite().writer() as writer:
+    with rollstore.open(tmp_path / "expert.db") as buffer, buffer.writer() as writer:
         for seed in range(5):
             play(RecordTransitions(env, writer), lambda obs: int(obs @ [0.1, 0.3, 3, 1] > 0), seed)
-    act = cloned(from_text(CARTPOLE), 100, tmp_path)
-    assert np.mean([play(env, act, seed) for seed in range(10, 13)]) >= 100  # a random policy gets 22
+    return env
+
+
+@pytest.mark.usefixtures("torch", "two_cpus")
+def test_the_manuals_file_clones_cartpole(cartpole, tmp_path):
+    (tmp_path / "cloning.yaml").write_text(f"{CARTPOLE}seed: 0\n")
+    names = manual.run("rllib.md", "py", "cloning.yaml", folder=tmp_path)
+    names["algorithm"].stop()
+    act = greedy_policy(names["checkpoint"])
+    assert np.mean([play(cartpole, act, seed) for seed in range(10, 13)]) >= 100  # a random policy gets 22
+
+
+@pytest.mark.usefixtures("torch", "two_cpus", "cartpole")
+def test_the_manuals_config_in_python_trains(tmp_path):
+    algorithm = manual.run("rllib.md", "py", "BCConfig", folder=tmp_path)["algorithm"]
+    iterations = algorithm.iteration
+    algorithm.stop()
+    assert iterations == 1
 
 
 def riddle(rng):
@@ -84,12 +103,21 @@ def riddle(rng):
 
 
 @pytest.mark.usefixtures("two_cpus")
-def test_a_restored_clone_acts_on_dict_observations(from_text, open_sqlite, tmp_path):
+def test_a_restored_clone_acts_on_dict_observations(from_text, open_sqlite, tmp_path, torch):
     rng = np.random.default_rng(0)
     open_sqlite().write(dict(zip(("obs", "action"), riddle(rng), strict=True)) for _ in range(512))
-    act = cloned(from_text(f"{NESTED}lr: 3e-3\ntrain_batch_size_per_learner: 128\n"), 80, tmp_path)
+    config = from_text(f"{NESTED}lr: 3e-3\ntrain_batch_size_per_learner: 128\n")
     observations, actions = zip(*(riddle(rng) for _ in range(40)), strict=True)
-    assert list(map(act, observations)) == list(actions)
+    parts = zip(*((obs["camera"], obs["arm"]["joints"], obs["task"]) for obs in observations), strict=True)
+    cameras, joints, tasks = (torch.as_tensor(np.array(part)) for part in parts)
+    names = {
+        "checkpoint": checkpoint_after(config, 80, tmp_path),
+        "cameras": cameras,
+        "joints": joints,
+        "tasks": tasks,
+    }
+    names = manual.run("rllib.md", "py", "from_checkpoint", folder=tmp_path, names=names)
+    assert names["actions"].tolist() == list(actions)
 
 
 @pytest.mark.usefixtures("two_cpus")
@@ -98,7 +126,8 @@ def test_a_restored_clone_acts_on_tuples(from_text, open_sqlite, tmp_path):
     hands = [(total, shown, 0) for total in range(12, 22) for shown in range(1, 11)]
     open_sqlite().write({"obs": hand, "action": int(hand[0] < 17)} for hand in hands * 2)
     text = f"env: {env.spec.id}\ninput: sqlite:///expert.db\nlr: 0.01\ntrain_batch_size_per_learner: 100\n"
-    act = cloned(from_text(text + "map_batches_kwargs: {concurrency: 1}"), 30, tmp_path)
+    config = from_text(text + "map_batches_kwargs: {concurrency: 1}")
+    act = greedy_policy(checkpoint_after(config, 30, tmp_path))
     assert [act(hand) for hand in hands] == [hand[0] < 17 for hand in hands]
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import yaml
 
+from tests.support import manual
+
 pytestmark = [pytest.mark.torch, pytest.mark.xdist_group("ray")]
 
 
@@ -81,10 +83,6 @@ n_step: 2
 rollout_fragment_length: 20
 min_sample_timesteps_per_iteration: 300
 num_steps_sampled_before_learning_starts: 100
-replay_buffer_config:
-  type: rollstore_contrib.trainers.rllib.RollstoreEpisodeReplayBuffer
-  buffer: sqlite:///{folder}/buffer.db
-  capacity: 400
 """
 
 
@@ -92,7 +90,9 @@ replay_buffer_config:
 def test_dqn_from_yaml_sets_priorities_and_finds_its_records_after_a_restore(tmp_path, open_sqlite):
     from ray.rllib.algorithms.dqn import DQN, DQNConfig
 
-    algorithm = DQNConfig().update_from_dict(yaml.safe_load(CONFIG.format(folder=tmp_path))).build_algo()
+    small = {"replay.db": tmp_path / "buffer.db", "50000": 400}
+    replay = manual.block("rllib.md", "yaml", "replay_buffer_config", replace=small)
+    algorithm = DQNConfig().update_from_dict(yaml.safe_load(CONFIG + replay)).build_algo()
     algorithm.train()
     checkpoint = algorithm.save_to_path(tmp_path / "checkpoint")
     algorithm.stop()

@@ -1,5 +1,6 @@
 """Runs the manual's examples. tests/support/manual.py says which test runs which block."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -19,6 +20,29 @@ def test_samples_run(page, tmp_path):
     (tmp_path / "samples.py").write_text("\n".join(manual.blocks(page, "python")))
     result = subprocess.run([sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def blocks_that_tests_take():
+    for path in manual.ROOT.glob("tests/**/test_*.py"):
+        text = path.read_text()
+        for node in ast.walk(ast.parse(text if "manual." in text else "")):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name("manual"), "block" | "blocks" | "run" | "shell"), given):
+                    if all(isinstance(each, ast.Constant) for each in given):
+                        yield from manual.matching(*(each.value for each in given))
+
+
+def only_sets_up(block):
+    commands = manual.commands_of(block)
+    return block.language in ("sh", "console") and all(c.startswith(manual.SETUP_COMMANDS) for c in commands)
+
+
+def test_every_example_has_a_test():
+    taken = set(blocks_that_tests_take())
+    others = [
+        block for block in BLOCKS if block.language not in ("python", "text") and not only_sets_up(block)
+    ]
+    assert [f"{block.page}:{block.line}" for block in others if block not in taken] == []
 
 
 def named_in_the_manual(pattern):

@@ -18,6 +18,7 @@ from rollstore._format import entries
 from rollstore._format.headers import decode_header
 from tests.faults import flips, sites
 from tests.faults.flips import CAPACITY, KEPT, PER_WRITE, contents, expected, flipped, read, write
+from tests.support import manual
 from tests.support.servers import MissingProgram
 
 
@@ -81,6 +82,14 @@ def remove_chunk(path, key):
 def misplace_chunk(path, key):
     other = "SELECT data FROM rollstore_chunks WHERE chunk != ?1 ORDER BY length(data) LIMIT 1"
     sql(path, f"UPDATE rollstore_chunks SET data = ({other}) WHERE chunk = ?1", key)
+
+
+def test_the_manual_s_command_salvages_the_other_records(stored, tmp_path):
+    damage_chunk(stored, key_of(log_entries(stored, entries.Write)[-1][1]))
+    here = {"replay.db": stored, "rescued.db": "rescued.db || echo status $?"}
+    printed = manual.shell("guarantees.md", "console", "--salvage", folder=tmp_path, replace=here)
+    assert f"Salvaged {len(KEPT) - PER_WRITE} records" in printed and printed.endswith("status 1\n")
+    assert read(tmp_path / "rescued.db") == expected(KEPT[:-PER_WRITE])
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -1,13 +1,9 @@
-import re
-from pathlib import Path
-
 import pytest
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "gpu.md"
+from tests.support import manual
 
 
 @pytest.mark.torch
-def test_the_samples_run(torch):
-    blocks = re.findall(r"^```py\n(.*?)^```", PAGE.read_text(), re.MULTILINE | re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+def test_the_samples_run(torch, tmp_path):
+    names = manual.run("gpu.md", "py", folder=tmp_path)
+    assert len(names["queue"]) == 0 and names["fields"]["obs"].shape == (256, 17)

@@ -2,10 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import pickle
 import re
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 
@@ -145,9 +147,10 @@ def test_coroutines_get_metrics_and_reasons():
     assert asyncio.run(look()) == (1, "lacking_fields")
 
 
-def test_prometheus_scrapes_the_command_on_loopback(open_sqlite, tmp_path):
-    buffer, path = open_sqlite(subscriptions=['a/"b"']), tmp_path / "buffer.db"
-    command = [sys.executable, "-m", "rollstore", "metrics", path, "--listen", "--port", "0"]
+@contextlib.contextmanager
+def exporter(target):
+    """Gives its port, and a function that scrapes it."""
+    command = [sys.executable, "-m", "rollstore", "metrics", target, "--listen", "--port", "0"]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def scrape():
@@ -157,20 +160,39 @@ def test_prometheus_scrapes_the_command_on_loopback(open_sqlite, tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().strip()
-            port = re.fullmatch(r"http://127\.0\.0\.1:(\d+)/metrics", url)[1]
-            assert scrape()["rollstore_size", "default"] == 0
-            buffer.write(numbered(0, 1, 2))
-            buffer.delete([0])
-            seen = scrape()
-            assert seen["rollstore_written_total", "default"] == 3
-            assert seen["rollstore_ready", 'a/"b"', "default"] == 2
-            assert seen["rollstore_dropped", 'a/"b"', "default", "deleted"] == 1
-            assert len(seen) == 1 + len(result_of(f"rollstore metrics {path}"))
-            assert "cannot listen on 127.0.0.1" in fails(f"rollstore metrics {path} --listen --port {port}")
-            buffer.destroy()
-            assert scrape() == {("rollstore_up", "default"): 0}
+            yield re.fullmatch(r"http://127\.0\.0\.1:(\d+)/metrics", url)[1], scrape
         finally:
             server.terminate()
+
+
+def test_prometheus_scrapes_the_command_on_loopback(open_sqlite, tmp_path):
+    buffer, path = open_sqlite(subscriptions=['a/"b"']), tmp_path / "buffer.db"
+    with exporter(path) as (port, scrape):
+        assert scrape()["rollstore_size", "default"] == 0
+        buffer.write(numbered(0, 1, 2))
+        buffer.delete([0])
+        seen = scrape()
+        assert seen["rollstore_written_total", "default"] == 3
+        assert seen["rollstore_ready", 'a/"b"', "default"] == 2
+        assert seen["rollstore_dropped", 'a/"b"', "default", "deleted"] == 1
+        assert len(seen) == 1 + len(result_of(f"rollstore metrics {path}"))
+        assert "cannot listen on 127.0.0.1" in fails(f"rollstore metrics {path} --listen --port {port}")
+        buffer.destroy()
+        assert scrape() == {("rollstore_up", "default"): 0}
+        open_sqlite().write(numbered(0))
+        assert scrape()["rollstore_size", "default"] == 1
+
+
+def test_prometheus_sees_a_server_go_and_return():
+    with tempfile.TemporaryDirectory() as folder:  # short enough for a socket
+        url = f"rollstore+unix://{folder}/socket"
+        with rollstore.serve("queue://", listen=url, capacity=5) as first, exporter(url) as (_, scrape):
+            assert scrape()["rollstore_up", "default"] == 1
+            first.close()
+            assert scrape() == {("rollstore_up", "default"): 0}
+            with rollstore.serve("queue://", listen=url), rollstore.open(url) as buffer:
+                buffer.write(numbered(0, 1))
+                assert scrape()["rollstore_size", "default"] == 2
 
 
 def test_the_commands_of_the_manual_run(open_sqlite, tmp_path):

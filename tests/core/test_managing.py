@@ -23,7 +23,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def queue(open_sqlite):
-    buffer = open_sqlite(**SETTINGS)
+    buffer = open_sqlite(label="learner", **SETTINGS)
     buffer.filled = fill(buffer)
     return buffer
 
@@ -123,6 +123,7 @@ def test_on_a_terminal_destroy_asks_and_no_is_the_default(queue, answer, stays):
         "destroy buffer.db",
         "set-aside delete buffer.db --all",
         "release buffer.db --mark start",
+        "release buffer.db --client learner",
         "release buffer.db --subscription logger",
         "configure buffer.db subscriptions=trainer",
         "configure buffer.db capacity=5 on_full=evict",
@@ -173,6 +174,7 @@ def test_configure_reads_values_as_people_type_them(queue):
         ("capacity=1,000", "capacity cannot be '1,000'"),
         ("wait_for={trainer:", "in quotes"),
         ("min_size=500", "above capacity=100"),
+        ("subscriptions=${NAMES} --yes", "unresolved"),
         ("seed=1", "unknown stored setting"),
     ],
 )
@@ -190,12 +192,32 @@ def test_configure_works_through_a_config_file_that_disagrees_and_says_so(queue)
 
 def test_set_aside_touches_no_other_record(queue):
     assert "not set aside in 'default': 3, 99." in fails("rollstore set-aside delete buffer.db 3 10 99 --yes")
-    assert "either ids or --all" in fails("rollstore set-aside delete buffer.db --yes", 2)
-    assert "either ids or --all" in fails("rollstore set-aside requeue buffer.db 10 --all", 2)
+    assert "one of ids, --reason and --all" in fails("rollstore set-aside delete buffer.db --yes", 2)
+    assert "one of ids, --reason and --all" in fails("rollstore set-aside requeue buffer.db 10 --all", 2)
     assert "not an id" in fails("rollstore set-aside requeue buffer.db 10,11", 2)
     assert (len(queue), len(queue.set_aside())) == (10, 2)
     _, out, err = typed("rollstore set-aside list buffer.db -n 1")
     assert (out.count("oops"), "Set aside: 2 records. These are the oldest 1" in err) == (1, True)
+
+
+def test_set_aside_shows_and_chooses_by_reason(queue):
+    queue.reconfigure(max_deliveries=1)
+    with pytest.raises(ZeroDivisionError), queue.lease(1, subscription="logger"):
+        raise ZeroDivisionError
+
+    def listed(flags=""):
+        return {
+            each["id"]: each["reason"] for each in result_of(f"rollstore set-aside list buffer.db {flags}")
+        }
+
+    assert listed() == {0: "failed", 10: "lacking_fields", 11: "lacking_fields"}
+    assert listed("--reason Failed") == {0: "failed"}
+    assert "id 0, reason 'failed'" in succeeds("rollstore set-aside list buffer.db")
+    assert "did you mean 'failed'" in fails("rollstore set-aside delete buffer.db --reason faild --yes")
+    assert result_of("rollstore set-aside delete buffer.db --reason incomplete --yes") == {"records": 0}
+    assert result_of("rollstore set-aside delete buffer.db --reason lacking_fields --yes") == {"records": 2}
+    assert result_of("rollstore set-aside requeue buffer.db --reason failed") == {"records": 1}
+    assert (listed(), len(queue)) == ({}, 10)
 
 
 def test_a_record_that_is_requeued_while_the_operator_is_asked_stays(queue, monkeypatch):
@@ -219,6 +241,80 @@ def test_release_voids_the_leases_of_one_subscription(queue):
     assert "did you mean 'logger'" in fails("rollstore release buffer.db --subscription loger")
     assert "did you mean 'start'" in fails("rollstore release buffer.db --mark stat")
     assert "give one of" in fails("rollstore release buffer.db", 2)
+
+
+@pytest.fixture(params=["own.db", "own.jsonl", "served queue://", "served own.db"])
+def storage(request):
+    if not request.param.startswith("served"):
+        yield request.param
+        return
+    with rollstore.serve(request.param.split()[1]) as server:
+        yield server.url
+
+
+def test_release_frees_what_one_client_holds(storage, opened):
+    hung = opened(rollstore.open(storage, label="hung", capacity=8))
+    healthy = opened(rollstore.open(storage, label="healthy"))
+    healthy.write([{"n": n} for n in range(4)])
+    lost, kept = hung.lease(3), healthy.lease(1)
+    hung.reserve(4)
+    assert "did you mean 'hung'" in fails(f"rollstore release {storage} --client hunk")
+    assert "of 3 records fails, and reserved room for 4" in fails(
+        f"rollstore release {storage} --client hung"
+    )
+    assert result_of(f"rollstore release {storage} --client hung --yes") == {"records": 3}
+    healthy.write([{"n": n} for n in range(4, 8)], timeout=0)
+    kept.ack()
+    with pytest.raises(rollstore.LeaseLostError):
+        lost.ack()
+    assert healthy.take(7, timeout=0)["n"].tolist() == [0, 1, 2, 4, 5, 6, 7]
+
+
+def test_release_of_the_last_writer_tells_the_readers(open_sqlite):
+    hung, reader = open_sqlite(label="hung", lease_seconds=3600), open_sqlite()
+    hung.acquire()
+    assert "readers get WriterLostError" in fails("rollstore release buffer.db --client hung")
+    succeeds("rollstore release buffer.db --client hung --yes")
+    with pytest.raises(rollstore.WriterLostError):
+        reader.take(1, timeout=0)
+
+
+def test_release_takes_an_id_where_clients_share_a_label(open_sqlite):
+    first, second = open_sqlite(label="same"), open_sqlite(label="same")
+    first.write([{"n": n} for n in range(3)])
+    first.lease(1)
+    kept = second.lease(2)
+    assert "the 2 clients called 'same'" in fails("rollstore release buffer.db --client same")
+    [one] = [each["id"] for each in first.stats()["clients"] if each["leases"][0]["records"] == 1]
+    assert result_of(f"rollstore release buffer.db --client {one} --yes") == {"records": 1}
+    kept.ack()
+    assert second.take(1, timeout=0)["n"].tolist() == [0]
+
+
+@pytest.mark.parametrize("command", ["copy buffer.db", "restore saved"])
+def test_a_new_buffer_has_the_settings_that_were_given_or_is_not_made(queue, storage, command):
+    queue.snapshot("saved")
+    assert "above capacity=100" in fails(f"rollstore {command} {storage} --set min_size=500")
+    assert result_of(f"rollstore list {storage}") == [] if "://" in storage else not [*Path().glob("own*")]
+    succeeds(f"rollstore {command} {storage} --set capacity=none --set min_size=5")
+    settings = result_of(f"rollstore configure {storage}")
+    assert (settings["capacity"], settings["min_size"], settings["required_fields"]) == (None, 5, ["reward"])
+
+
+@pytest.mark.parametrize(("file", "complaint"), [("cut", "cut short"), ("missing", "no such file")])
+def test_a_snapshot_that_is_cut_short_or_missing_creates_no_file(queue, file, complaint):
+    queue.snapshot("saved")
+    Path("cut").write_bytes(Path("saved").read_bytes()[:-20])
+    assert complaint in fails(f"rollstore restore {file} new/restored.db")
+    with pytest.raises(rollstore.RollstoreError, match=complaint):
+        rollstore.restore(file, "new/restored.db")
+    assert not Path("new").exists()
+
+
+def test_serve_takes_a_size_with_a_unit():
+    assert "at least 2 MiB, got 1,500,000 bytes" in fails("rollstore serve new.db --max-message 1.5MB")
+    assert "'1.5GB'" in fails("rollstore serve new.db --max-message 4G")
+    assert os.listdir() == []
 
 
 def test_copy_frees_leases_in_the_copy_alone_and_never_adds_to_a_buffer(queue):

@@ -41,7 +41,8 @@ def manage(open_buffer, storage, name, folder):
 
     assert result_of(f"rollstore configure {there} capacity=200")["capacity"] == 200
     first, second = ids[2]
-    assert [each["id"] for each in result_of(f"rollstore set-aside list {there}")] == [first, second]
+    aside = result_of(f"rollstore set-aside list {there} --reason lacking_fields")
+    assert [each["id"] for each in aside] == [first, second]
     assert result_of(f"rollstore set-aside requeue {there} {first}") == {"records": 1}
     assert result_of(f"rollstore set-aside delete {there} --all --yes") == {"records": 1}
     succeeds(f"rollstore release {there} --mark start --yes")

@@ -10,6 +10,7 @@ import numpy as np
 
 from rollstore._api.handle import Handle
 from rollstore._base.errors import ConfigError, CorruptionError
+from rollstore._base.from_text import choice_for
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
 from rollstore._config.config import StorageConfig
@@ -19,6 +20,7 @@ from rollstore._engine.opening import open_backend
 from rollstore._extensions.hooks import Hooks, Manager
 from rollstore._extensions.registry import find_backend
 from rollstore._format.settings import Settings
+from rollstore._format.state.dropping import ASIDE_REASONS, AsideReason
 from rollstore._sockets.connecting import is_served
 
 Confirm = Callable[[str], None]
@@ -97,7 +99,20 @@ def _losses(stats: dict[str, Any], old: Settings, new: Settings) -> Iterator[str
             yield f"With {name}={bound} records may be evicted at once: the buffer has {stats[use]:,}."
 
 
-def set_aside_ids(handle: Handle, chosen: Sequence[int] | None = None) -> np.ndarray:
+def set_aside_reasons(handle: Handle, only: str | None = None) -> dict[int, AsideReason]:
+    """By id, oldest first."""
+    if only is not None and (only := choice_for(only, ASIDE_REASONS)) not in ASIDE_REASONS:
+        raise ConfigError(unknown("reason", only, ASIDE_REASONS))
+    found = (
+        (each, reason)
+        for reason in ASIDE_REASONS
+        if only in (None, reason)
+        for each in handle.engine.execute(operating.ListSetAsideIds(reason=reason)).tolist()
+    )
+    return dict(sorted(found))
+
+
+def _set_aside_ids(handle: Handle, chosen: Sequence[int] | None) -> np.ndarray:
     """All of them, oldest first, or else the chosen ones, which must all be set aside."""
     ids = handle.engine.execute(operating.ListSetAsideIds())
     if chosen is None:
@@ -111,15 +126,37 @@ def set_aside_ids(handle: Handle, chosen: Sequence[int] | None = None) -> np.nda
 
 
 def requeue_set_aside(handle: Handle, chosen: Sequence[int] | None) -> int:
-    ids = set_aside_ids(handle, chosen)
+    ids = _set_aside_ids(handle, chosen)
     return handle.engine.execute(commands.Requeue(ids)) if len(ids) else 0
 
 
 def delete_set_aside(handle: Handle, chosen: Sequence[int] | None, confirm: Confirm) -> int:
-    if not len(ids := set_aside_ids(handle, chosen)):
+    if not len(ids := _set_aside_ids(handle, chosen)):
         return 0
     confirm(f"This removes {in_words(len(ids))} from {place_of(handle.config)}, for every subscription.")
     return handle.engine.execute(operating.DeleteSetAside(ids))
+
+
+def release_client(handle: Handle, label_or_id: str, confirm: Confirm) -> int:
+    """Free all that the clients with this label hold. Returns how many records they had leased."""
+    everyone = stats_of(handle)["clients"]
+    if not (clients := [each for each in everyone if label_or_id in (each["label"], each["id"])]):
+        raise ConfigError(unknown("client", label_or_id, {each["label"] for each in everyone}))
+
+    def held(kind: str) -> int:
+        return sum(each["records"] for client in clients for each in client[kind])
+
+    leased, writes = held("leases"), any(client["writers"] for client in clients)
+    who = repr(label_or_id) if len(clients) == 1 else f"the {len(clients):,} clients called {label_or_id!r}"
+    confirm(
+        f"This treats {who} as dead: the delivery of {in_words(leased)} fails, and reserved room for "
+        f"{held('reservations'):,} is freed."
+        + " If no other writer is left, readers get WriterLostError."
+        * writes
+    )
+    for client in clients:
+        handle.engine.execute(operating.ReleaseClient(int(client["id"], 16)))
+    return leased
 
 
 def release_leases(handle: Handle, subscription: str, confirm: Confirm) -> int:

@@ -8,14 +8,12 @@ from rollstore._api.async_buffer import AsyncBuffer, Pending
 from rollstore._api.buffer import Buffer, config_of
 from rollstore._api.handle import Handle
 from rollstore._api.protocols import PathLike
-from rollstore._base.arguments import whole_number
 from rollstore._base.errors import ConfigError
-from rollstore._base.from_text import from_text
 from rollstore._base.waiting import call
 from rollstore._config.config import Target, device_of, make_config
 from rollstore._ray.joining import stop_remote_buffer
 from rollstore._sockets.child import ServerProcess
-from rollstore._sockets.host import MOST_MESSAGE_BYTES
+from rollstore._sockets.host import MOST_MESSAGE_BYTES, message_limit
 from rollstore._storage.snapshot_files import full_path
 
 _Opener = TypeVar("_Opener", bound=Callable[..., Any])
@@ -77,8 +75,7 @@ def serve(
     """
     config = make_config(target, settings)
     device_of(config, served=True)  # which refuses any
-    most_bytes = whole_number("max_message", from_text("max_message in bytes", max_message, int))
-    return ServerProcess(config, listen, most_bytes)
+    return ServerProcess(config, listen, message_limit(max_message))
 
 
 def shutdown(target: Target | Buffer | AsyncBuffer | None = None, **settings: Any) -> bool:

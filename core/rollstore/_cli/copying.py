@@ -1,7 +1,7 @@
 """`rollstore snapshot`, `restore` and `copy`."""
 
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from rollstore._cli.looking import BufferArgument, NameOption
 from rollstore._cli.output import AsJson, print_result
 from rollstore._cli.pairs import settings_in
 from rollstore._config.config import StorageConfig
+from rollstore._config.settings import STORED
 
 _File = Annotated[
     str, typer.Argument(metavar="FILE", help="The snapshot: a path, or a URL that fsspec knows.")
@@ -40,8 +41,9 @@ def restore(
     as_json: AsJson = False,
 ) -> None:
     """Make a new buffer from a snapshot, on any storage."""
-    dest = argument_config(buffer, name, settings_in(settings))
-    _report("Restored", copying.restore_snapshot(file, dest), dest, as_json)
+    given = settings_in(settings)
+    dest = argument_config(buffer, name, given)
+    _finish("Restored", copying.restore_snapshot(file, dest), dest, given, as_json)
 
 
 def copy(
@@ -53,9 +55,9 @@ def copy(
     as_json: AsJson = False,
 ) -> None:
     """Copy a buffer to any storage, with its ids, settings, acknowledgements and marks."""
-    source = argument_config(buffer, name)
-    config = destination(dest, source.name, settings_in(settings), new_name)
-    _report("Copied", copying.copy(source, config), config, as_json)
+    source, given = argument_config(buffer, name), settings_in(settings)
+    config = destination(dest, source.name, given, new_name)
+    _finish("Copied", copying.copy(source, config), config, given, as_json)
 
 
 def destination(
@@ -67,8 +69,11 @@ def destination(
     return config if is_named else dataclasses.replace(config, name=source_name)
 
 
-def _report(verb: str, buffer: Buffer, config: StorageConfig, as_json: bool) -> None:
+def _finish(verb: str, buffer: Buffer, config: StorageConfig, given: dict[str, Any], as_json: bool) -> None:
     with buffer:
+        # NAME=none asks for the default, but in a config None keeps the source's value.
+        if defaults := {name: value for name, value in given.items() if value is None and name in STORED}:
+            buffer.reconfigure(**defaults)
         count = len(buffer)
     result = {"name": config.name, "path": redact(config.path), "records": count}
     print_result(as_json, result, f"{verb} {in_words(count)} to {place_of(config)}.")

@@ -105,6 +105,9 @@ def _as_typed(value: Any) -> str:
 def release(
     buffer: BufferArgument,
     name: NameOption = None,
+    client: Annotated[
+        str | None, typer.Option(help="Treat this client as dead: its label, or its id in `stats --json`.")
+    ] = None,
     subscription: Annotated[
         str | None, typer.Option(help="Give back all leases of this subscription.")
     ] = None,
@@ -115,10 +118,13 @@ def release(
     as_json: AsJson = False,
 ) -> None:
     """Free what a stuck client, a subscription's leases or a forgotten mark holds."""
-    if sum(each is not None for each in (subscription, mark)) != 1:
-        raise typer.BadParameter("give one of --subscription and --mark")
+    if sum(each is not None for each in (client, subscription, mark)) != 1:
+        raise typer.BadParameter("give one of --client, --subscription and --mark")
     with managing.existing(argument_config(buffer, name)) as handle:
-        if subscription is not None:
+        if client is not None:
+            count = managing.release_client(handle, client, asking(yes))
+            sentence = f"Released {client!r}, which had leased {managing.in_words(count)}."
+        elif subscription is not None:
             count = managing.release_leases(handle, subscription, asking(yes))
             sentence = f"Gave back {managing.in_words(count)}."
         elif mark is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rollstore._base.errors import ConfigError
 from rollstore._base.secrets import redact
+from rollstore._config.variables import refuse_unresolved
 
 _LISTS = ("subscriptions", "required_fields", "indexed")
 
@@ -20,6 +21,7 @@ def settings_in(pairs: Sequence[str] | None) -> dict[str, Any]:
                 f"give each setting once, as NAME=VALUE or for its default NAME=none, not {redact(pair)!r}"
             )
         settings[name] = _value(name, text)
+        refuse_unresolved(name, settings[name])
     return settings
 
 

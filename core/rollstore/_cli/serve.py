@@ -9,7 +9,7 @@ import typer
 from rollstore._config.config import make_config
 from rollstore._service.shared_memory import Slots
 from rollstore._sockets import address
-from rollstore._sockets.host import MOST_MESSAGE_BYTES, Host
+from rollstore._sockets.host import MOST_MESSAGE_BYTES, Host, message_limit
 
 
 def serve(
@@ -22,13 +22,13 @@ def serve(
         ),
     ] = None,
     max_message: Annotated[
-        int, typer.Option(help="The most bytes in a request or a sample.")
-    ] = MOST_MESSAGE_BYTES,
+        str, typer.Option(metavar="SIZE", help="The most bytes in a request or a sample, such as 4GB.")
+    ] = str(MOST_MESSAGE_BYTES),
 ) -> None:
     """Serve the buffers in a storage to many clients. It prints the URL that they open."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     endpoint = None if listen is None else address.parse(listen)
-    host = Host(make_config(storage, {}), max_message, may_return=True)
+    host = Host(make_config(storage, {}), message_limit(max_message), may_return=True)
 
     def announce(endpoint: address.Endpoint) -> None:
         print(endpoint.url(), flush=True)

@@ -18,6 +18,7 @@ app = typer.Typer(help="List, requeue or delete the records that were set aside.
 
 _Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Ids that `set-aside list` shows.")]
 _All = Annotated[bool, typer.Option("--all", help="All that are set aside.")]
+_Reason = Annotated[str | None, typer.Option(help="All with this reason, such as failed or lacking_fields.")]
 
 
 @app.command("list")
@@ -25,13 +26,17 @@ _All = Annotated[bool, typer.Option("--all", help="All that are set aside.")]
 def list_records(
     buffer: BufferArgument,
     name: NameOption = None,
+    reason: _Reason = None,
     count: Annotated[int, typer.Option("--count", "-n", min=1, help="The most records to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """Show the oldest records that are set aside, and why."""
     with managing.existing(argument_config(buffer, name)) as handle:
-        ids = managing.set_aside_ids(handle).tolist()
-        entries = _entries(handle, ids[:count])
+        reasons = managing.set_aside_reasons(handle, reason)
+        ids = list(reasons)
+        entries = [
+            {"id": each["id"], "reason": reasons[each["id"]]} | each for each in _entries(handle, ids[:count])
+        ]
     print_entries(entries, as_json)
     more = f" These are the oldest {count:,}; --count shows more." if len(ids) > count else ""
     if more or not as_json:
@@ -53,13 +58,14 @@ def requeue(
     buffer: BufferArgument,
     ids: _Ids = None,
     every: _All = False,
+    reason: _Reason = None,
     name: NameOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Let records that were set aside be read again."""
-    chosen = _chosen(ids, every)
+    _check_choice(ids, every, reason)
     with managing.existing(argument_config(buffer, name)) as handle:
-        count = managing.requeue_set_aside(handle, chosen)
+        count = managing.requeue_set_aside(handle, _chosen(handle, ids, reason))
     print_result(as_json, {"records": count}, f"Requeued {managing.in_words(count)}.")
 
 
@@ -69,22 +75,28 @@ def delete(
     buffer: BufferArgument,
     ids: _Ids = None,
     every: _All = False,
+    reason: _Reason = None,
     name: NameOption = None,
     yes: Yes = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove records that were set aside."""
-    chosen = _chosen(ids, every)
+    _check_choice(ids, every, reason)
     with managing.existing(argument_config(buffer, name)) as handle:
-        count = managing.delete_set_aside(handle, chosen, asking(yes))
+        count = managing.delete_set_aside(handle, _chosen(handle, ids, reason), asking(yes))
     print_result(as_json, {"records": count}, f"Deleted {managing.in_words(count)}.")
 
 
-def _chosen(ids: list[str] | None, every: bool) -> list[int] | None:
-    """None stands for all."""
-    if bool(ids) == every:
-        raise typer.BadParameter("give either ids or --all")
+def _check_choice(ids: list[str] | None, every: bool, reason: str | None) -> None:
+    if bool(ids) + every + (reason is not None) != 1:
+        raise typer.BadParameter("give one of ids, --reason and --all")
     for text in ids or ():
         if not text.isdecimal():
             raise typer.BadParameter(f"{text!r} is not an id: give whole numbers with spaces between them")
-    return None if every else [int(text) for text in ids or ()]
+
+
+def _chosen(handle: Handle, ids: list[str] | None, reason: str | None) -> list[int] | None:
+    """None stands for all."""
+    if reason is not None:
+        return list(managing.set_aside_reasons(handle, reason))
+    return [int(text) for text in ids] if ids else None

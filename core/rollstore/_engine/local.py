@@ -99,7 +99,7 @@ class LocalEngine(Engine):
             raise LeaseLostError(
                 f"a lease on {session.name!r} is no longer held, so its records are delivered again. "
                 f"That happens when a handle is silent for lease_seconds={self.settings.lease_seconds:g}, "
-                f"{overdue}and at a rewind"
+                f"{overdue}at a rewind, and at `rollstore release`"
             )
 
     def ack(self, leases: Sequence[Any], change: Change | None = None) -> None:

@@ -66,6 +66,8 @@ def open_engine(
 ) -> LocalEngine:
     """With a `clock` of its own, the caller also sends the heartbeats."""
     check_on_their_own(stored_settings(config))
+    if snapshot is not None:
+        snapshots.check(snapshot, stored_settings(config))
     replica = open_replica(config, factory, clock)
     session = Session(replica, replica.does_io and not clock, label=config.label or "")
     engine = LocalEngine(session, config.seed, limits_of(config))
@@ -90,7 +92,7 @@ def join_buffer(engine: LocalEngine, config: StorageConfig, snapshot: snapshots.
     """Restore or create the buffer, or else check the config against its stored settings."""
     session, replica, given = engine.session, engine.replica, stored_settings(config)
     if snapshot is not None:
-        snapshots.restore(session, engine.reading, snapshot)
+        snapshots.restore(session, engine.reading, snapshot, given)
         if given:
             engine.execute(commands.Reconfigure(given))
     with session:

@@ -21,8 +21,8 @@ from rollstore._records.column_set import ColumnSet
 
 def warn_of_expiry(name: str) -> None:
     logger.warning(
-        "This handle of %r was silent for lease_seconds, so another declared it dead. Its leases are "
-        "delivered again, and it is no writer until its next heartbeat.",
+        "This handle of %r was silent for lease_seconds, so another declared it dead, or `rollstore release` "
+        "did. Its leases are delivered again, and it is no writer until its next heartbeat.",
         name,
     )
 

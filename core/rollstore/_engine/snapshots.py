@@ -7,7 +7,8 @@ few records.
 
 import contextlib
 import json
-from typing import IO
+from collections.abc import Mapping
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -132,10 +133,22 @@ def _detach(state: State) -> None:
     state.checkpoint_covers, state.checkpoint_keys, state.checkpoint_size = 0, [], 0
 
 
-def restore(session: Session, reading: Reading, place: Place) -> None:
+def _read(file: IO[bytes], place: Place, changes: Mapping[str, Any]) -> Snapshot:
+    snapshot = Snapshot(file, place if isinstance(place, str) else "that was sent")
+    snapshot.state.settings.changed(changes)  # refused after the restore, they would leave a buffer behind
+    return snapshot
+
+
+def check(path: str, changes: Mapping[str, Any]) -> None:
+    """Refuse what cannot be restored, before any storage is made for it. The records are not read."""
+    with opened_snapshot(path, "rb") as file:
+        _read(file, path, changes)
+
+
+def restore(session: Session, reading: Reading, place: Place, changes: Mapping[str, Any]) -> None:
     replica = session.replica
     with _opened(place, "rb") as file, session:
-        snapshot = Snapshot(file, place if isinstance(place, str) else "that was sent")
+        snapshot = _read(file, place, changes)
         saved = snapshot.state.records.table
         _detach(snapshot.state)
         replica.sync()

@@ -14,7 +14,9 @@ from typing import Any
 
 import msgspec
 
+from rollstore._base.arguments import whole_number
 from rollstore._base.errors import BackendError, ConfigError, RollstoreError
+from rollstore._base.from_text import from_text
 from rollstore._base.logs import logger
 from rollstore._base.secrets import secrets_in
 from rollstore._config.config import StorageConfig, stored_settings
@@ -39,6 +41,10 @@ _MOST_STRANGERS = 128  # connections that have not said hello; beyond that, the 
 _STOP_SECONDS = 10.0
 _OF_A_SERVER = {"storage_type", "path", "name", "create", "options", "cache_bytes", "hooks", *STORED}
 _HOOKS_OF_A_HANDLE = ("before_write", "after_write", "after_read", "after_evict")
+
+
+def message_limit(given: int | str) -> int:
+    return whole_number("max_message", from_text("max_message in bytes", given, int))
 
 
 class Host:

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -55,6 +56,9 @@ def test_every_rank_gets_a_part_and_only_too_few_units_leave_one_empty():
     assert sorted(map(len, groups_of([0], [0], [9]).split(3))) == [1, 1, 1]
     parts = groups_of([4, 4]).split(3)
     assert list(map(len, parts)) == [2, 0, 0] and parts[1].packed("tokens")[1].tolist() == [0]
+    assert (
+        parts[1].packed("tokens")[0].dtype == groups_of([1, 2]).split(2)[1].packed("tokens")[0].dtype == "i4"
+    )
     assert list(map(len, Batch({"text": list("abcde")}).split(2, balance=None))) == [3, 2]
     assert list(map(len, Batch({}).split(2))) == [0, 0]
 
@@ -93,8 +97,27 @@ def test_records_without_images_are_padded_and_packed_as_empty(without):
         assert len(part.packed("images")[0]) == part.padded("images").shape[1] == count
 
 
+@pytest.mark.parametrize("without", [{}, {"images": None}, {"images": []}])
+def test_a_part_without_images_gives_them_in_the_dtype_and_shape_of_the_others(without):
+    batch = Batch.from_records([{"n": 1, **without}, {"n": 1, "images": np.ones((2, 3, 4), np.uint8)}])
+    first = batch.units()[0]
+    copies = [first.select([0]), first.with_columns(n=[2]), pickle.loads(pickle.dumps(first))]
+    for part in (first, batch.select([0]), batch.microbatches({"n": 1})[0], batch.split(2, "n")[0], *copies):
+        values = part.packed("images")[0]
+        assert (values.shape, values.dtype) == ((0, 3, 4), np.uint8)
+        assert (part.padded("images").shape, part.mask("images").shape) == ((1, 0, 3, 4), (1, 0))
+        assert part.padded("images", by="unit").shape == (1, 1, 0, 3, 4)
+    assert batch.padded("images", by="unit")[..., 0, 0].tolist() == [[[0, 0]], [[1, 1]]]
+
+
+def test_a_part_stacks_a_field_that_only_other_parts_had():
+    part = Batch.from_records([{"n": 1}, {"n": 2, "bonus": 1.0}]).units()[0]
+    assert part.get("bonus", 0.5).tolist() == part.with_columns(bonus=[0.5])["bonus"].tolist() == [0.5]
+
+
 def test_a_field_that_no_record_has_is_empty_if_declared_and_else_an_error():
-    assert groups_of([1], fields={"images": "uint8[*,2]"}).packed("images")[1].tolist() == [0, 0]
+    declared = groups_of([1], fields={"images": "uint8[*,2]"})
+    assert declared.packed("images")[1].tolist() == [0, 0] and declared.mask("images").shape == (1, 0)
     with pytest.raises(KeyError, match="tokns"):
         groups_of([1]).packed("tokns")
 

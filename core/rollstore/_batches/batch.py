@@ -40,8 +40,9 @@ class Batch:
     array([1. , 0.5])
     """
 
-    __slots__ = ("_cursor", "_set")
+    __slots__ = ("_cursor", "_empties", "_set")
     _cursor: object  # set by a scan, and turned into text only on demand
+    _empties: ragged.Empties  # set in a part, so that the same code can pack every part, whatever it lacks
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
         """Wrap arrays, sequences or nested mappings of one length, or a TensorDict. Arrays are not copied."""
@@ -114,7 +115,8 @@ class Batch:
         """
         _check_padding(side, by)
         arrays = self._arrays(name) if by == "record" else self._arrays_by_unit(name, fill, side)
-        dtype, shape = ragged.layout_of(name, arrays, "padded")
+        examples = self._examples(name, arrays) if by == "record" else arrays
+        dtype, shape = ragged.layout_of(name, examples, "padded")
         if dtype.kind in "biu" and not _holds(dtype, fill):
             dtype = np.result_type(dtype, np.asarray(fill))
         width = max(map(len, arrays), default=0)
@@ -130,7 +132,7 @@ class Batch:
         For other batches, which places of `padded` with the same arguments are real.
         """
         _check_padding(side, by)
-        if name is not None:
+        if name is not None and not self._all_lack(name):
             self._known_path(name)
         if by == "record" and self._set.meta.step_ids is not None:
             return self._step_ids_of(name) >= 0
@@ -145,7 +147,8 @@ class Batch:
 
         A record that lacks the field adds nothing.
         """
-        return ragged.packed(name, self._arrays(name))
+        arrays = self._arrays(name)
+        return ragged.packed(arrays, *ragged.layout_of(name, self._examples(name, arrays), "packed"))
 
     @property
     def ids(self) -> np.ndarray:
@@ -232,15 +235,15 @@ class Batch:
             part.offsets = np.append(np.flatnonzero(np.diff(units, prepend=-1)), len(rows))
         if self._set.meta.group_sizes is not None:
             part.meta.group_sizes = self._sizes_of_groups_in(rows)
-        return batch_of(part)
+        return _with_empties(part, self._empties_for_parts())
 
     def units(self) -> "list[Batch]":
         """One batch for each unit of the read, such as a group or an episode."""
-        units = []
+        units, empties = [], self._empties_for_parts()
         for start, stop in itertools.pairwise(self.offsets.tolist()):
             unit = self._set.take(np.arange(start, stop))
             unit.offsets = None if self._set.offsets is None else np.array([0, stop - start])
-            units.append(self._as_part(batch_of(unit)))
+            units.append(_with_empties(unit, empties))
         return units
 
     def split(self, parts: int, balance: str | None = "tokens", *, whole_units: bool = True) -> "list[Batch]":
@@ -256,7 +259,7 @@ class Batch:
         lengths = np.ones(len(self)) if balance is None else self._lengths_to_count(balance)
         totals = np.bincount(np.repeat(np.arange(len(sizes)), sizes), lengths, len(sizes))
         owners = np.repeat(dividing.balanced(totals, parts), sizes)
-        return [self._as_part(self.select(owners == part)) for part in range(parts)]
+        return [self.select(owners == part) for part in range(parts)]
 
     def microbatches(self, budget: Mapping[str, float]) -> "list[Batch]":
         """The records in order, in batches whose total lengths fit a budget such as `{"tokens": 8192}`.
@@ -266,7 +269,7 @@ class Batch:
         limits = dividing.parse_budget(budget)
         lengths = np.stack([self._lengths_to_count(name) for name in limits], axis=1)
         cuts = dividing.cuts(lengths, np.array(list(limits.values())), self.offsets)
-        return [self._as_part(self.select(slice(*bounds))) for bounds in itertools.pairwise(cuts)]
+        return [self.select(slice(*bounds)) for bounds in itertools.pairwise(cuts)]
 
     def with_columns(self, /, **columns: Any) -> "Batch":
         """A batch with these fields added or replaced, and the same metadata."""
@@ -276,7 +279,8 @@ class Batch:
                 f"the batch has {self._set.length} records, but {list(columns)} have another length"
             )
         kept = {path: column for path, column in self._set.columns.items() if path[0] not in columns}
-        return batch_of(self._set.with_columns(kept | added))
+        empties = {name: empty for name, empty in self._inherited.items() if name not in columns}
+        return _with_empties(self._set.with_columns(kept | added), empties)
 
     def to_torch(self, device: Any = None, float_dtype: Any = None) -> dict[str, Any]:
         """The fields as tensors where they are numeric, and as lists by record where they do not stack.
@@ -298,9 +302,10 @@ class Batch:
         """
         records = self._set.with_columns(self._set.columns)
         if convert.is_for_jax(device):
-            return _Placed(records, None, self.to_jax(device))
+            return _Placed(records, self._inherited, None, self.to_jax(device))
         records.device = device
-        return _Placed(records, convert.to_torch(self._for_torch(), device, None, non_blocking), None)
+        tensors = convert.to_torch(self._for_torch(), device, None, non_blocking)
+        return _Placed(records, self._inherited, tensors, None)
 
     def to_tensordict(self, device: Any = None, float_dtype: Any = None) -> Any:
         """The fields as a `TensorDict` with one row for each record, and jagged tensors for ragged arrays."""
@@ -320,7 +325,9 @@ class Batch:
             own.offsets,
             own.ragged,
         )
-        return _unpickle, arguments, None if self.cursor is None else (None, {"_cursor": self.cursor})
+        slots = {"_cursor": self.cursor, "_empties": self._inherited}
+        slots = {name: value for name, value in slots.items() if value}
+        return _unpickle, arguments, (None, slots) if slots else None
 
     def _sizes_of_groups_in(self, rows: np.ndarray) -> np.ndarray:
         """A group that was here whole shrinks with the selection, or a buffer would wait for the rest."""
@@ -377,16 +384,26 @@ class Batch:
             return array
         return [fill if item is MISSING else item for item in items]
 
+    def _all_lack(self, name: str) -> bool:
+        """Whether no record has a field that is declared, or that the whole had. Others could be typos."""
+        known = itertools.chain(self._inherited, map(".".join, self._set.ragged))
+        return isinstance(name, str) and name not in self and name in known
+
     def _with_gaps(self, name: str) -> Any:
-        """A column with None for the records that lack it. All may, unless the name could be a typo."""
-        known = isinstance(name, str) and name not in self and name in map(".".join, self._set.ragged)
-        return [None] * len(self) if known else self._column(self._known_path(name), None)
+        """A column with None for the records that lack it."""
+        return [None] * len(self) if self._all_lack(name) else self._column(self._known_path(name), None)
+
+    def _examples(self, name: str, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """The arrays that give the field's dtype and shape."""
+        if not arrays and isinstance(column := self._with_gaps(name), np.ndarray) and column.ndim > 1:
+            return [column.reshape(0, *column.shape[2:])]
+        return [self._inherited[name]] if name in self._inherited and not any(map(len, arrays)) else arrays
 
     def _arrays(self, name: str) -> list[np.ndarray]:
         return ragged.arrays_of(name, self._with_gaps(name))
 
     def _arrays_by_unit(self, name: str, fill: Any, side: Side) -> list[np.ndarray]:
-        column = self[name]
+        column = self._with_gaps(name)
         if isinstance(column, dict):
             example = f"{name}.{next(iter(column))}"
             raise RecordError(f"field {name!r} is a mapping: pad each of its fields, such as {example!r}")
@@ -406,11 +423,12 @@ class Batch:
     def _lengths_to_count(self, name: str) -> np.ndarray:
         return ragged.lengths_of(name, self._with_gaps(name))
 
-    def _as_part(self, part: "Batch") -> "Batch":
-        """A part in which no record has a field still knows it, so that the same code can pack every part."""
-        own = columns_of(part)
-        own.ragged = own.ragged.union(self._set.columns.keys() - own.columns.keys())
-        return part
+    @property
+    def _inherited(self) -> ragged.Empties:
+        return getattr(self, "_empties", {})
+
+    def _empties_for_parts(self) -> ragged.Empties:
+        return ragged.empties_of(self._set.columns) | self._inherited
 
 
 class _Placed(Batch):
@@ -419,9 +437,13 @@ class _Placed(Batch):
     __slots__ = ("arrays", "tensors")
 
     def __init__(
-        self, records: ColumnSet, tensors: dict[str, Any] | None, arrays: dict[str, Any] | None
+        self,
+        records: ColumnSet,
+        empties: ragged.Empties,
+        tensors: dict[str, Any] | None,
+        arrays: dict[str, Any] | None,
     ) -> None:
-        self._set, self.tensors, self.arrays = records, tensors, arrays
+        self._set, self._empties, self.tensors, self.arrays = records, empties, tensors, arrays
 
     def _for_torch(self) -> dict[str, Any]:
         return self.tensors or super()._for_torch()
@@ -477,6 +499,12 @@ def _stacked_with_fill(items: list[Any], fill: Any) -> np.ndarray | None:
 def batch_of(records: ColumnSet, kind: type[Batch] = Batch) -> Batch:
     batch = kind.__new__(kind)
     batch._set = records  # noqa: SLF001 (this and `columns_of` are the way in and out for the core)
+    return batch
+
+
+def _with_empties(records: ColumnSet, empties: ragged.Empties) -> Batch:
+    batch = batch_of(records)
+    batch._empties = empties  # noqa: SLF001
     return batch
 
 

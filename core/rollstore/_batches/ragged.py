@@ -1,11 +1,17 @@
 """Arrays of unequal lengths, one for each record, as one array."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
 from rollstore._base.errors import RecordError
+from rollstore._records.columns import OBJECT, Columns
 from rollstore._records.dtypes import common_dtype, is_numeric
+from rollstore._records.values import MISSING
+
+Empties = dict[str, np.ndarray]
+"""For each field that a record may lack, an array of length 0 with the dtype and shape of the others."""
 
 
 def arrays_of(name: str, column: Any) -> list[np.ndarray]:
@@ -21,6 +27,22 @@ def arrays_of(name: str, column: Any) -> list[np.ndarray]:
     return arrays
 
 
+def empties_of(columns: Columns) -> Empties:
+    return {".".join(path): _empty_like(own.values) for path, own in columns.items() if own.kind == OBJECT}
+
+
+def _empty_like(items: np.ndarray) -> np.ndarray:
+    for item in items:
+        if isinstance(item, list | np.ndarray) and getattr(item, "ndim", 1):
+            if not len(item):
+                continue
+            with contextlib.suppress(RecordError):
+                return arrays_of("", [item[:1]])[0][:0].copy()
+        if item is not None and item is not MISSING:
+            break
+    return np.zeros(0)
+
+
 def layout_of(name: str, arrays: list[np.ndarray], verb: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """The dtype that holds them all, and their shape after the first axis."""
     # An empty list has no dtype or shape to offer.
@@ -32,8 +54,9 @@ def layout_of(name: str, arrays: list[np.ndarray], verb: str) -> tuple[np.dtype[
     return dtype, filled[0].shape[1:] if filled else ()
 
 
-def packed(name: str, arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    dtype, shape = layout_of(name, arrays, "packed")
+def packed(
+    arrays: list[np.ndarray], dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
     offsets = np.cumsum([0, *map(len, arrays)])
     values = np.empty((offsets[-1], *shape), dtype)
     for start, array in zip(offsets.tolist(), arrays, strict=False):

@@ -45,8 +45,8 @@ def test_a_cursor_is_short_and_fits_only_its_own_scan():
     with rollstore.open("queue://") as tasks:
         tasks.write(rollstore.Batch({"n": range(100_000)}))
         cursor = next(tasks.scan(1)).cursor
-        assert len(cursor) < 80 and tasks.sample(1).cursor is None
-        for other in ({"shuffle": True}, {"shard": (0, 2)}, {"offset": 1}):
+        assert len(cursor) < 100 and tasks.sample(1).cursor is None
+        for other in ({"shuffle": True}, {"shard": (0, 2)}, {"offset": 1}, {"unit": Groups()}):
             with pytest.raises(rollstore.ConfigError, match="pass the same"):
                 tasks.scan(1, after=cursor, **other)
         for bad in (7, "", cursor[:-6], "-" + cursor):

@@ -11,7 +11,7 @@ import numpy as np
 
 from rollstore._base.errors import ConfigError
 
-_decode = msgspec.msgpack.Decoder(tuple[bytes, str, bool, tuple[int, int]]).decode
+_decode = msgspec.msgpack.Decoder(tuple[bytes, str, bool, tuple[int, int], str]).decode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +22,7 @@ class Pass:
     seed: int
     shuffle: bool
     shard: tuple[int, int]
+    units: str  # what the ids stand for
 
     @functools.cached_property
     def text(self) -> str:
@@ -29,7 +30,7 @@ class Pass:
         starts = np.flatnonzero(np.diff(self.ids, prepend=-2) != 1)
         runs = np.stack([np.diff(self.ids[starts], prepend=0), np.diff(starts, append=len(self.ids))])
         data = msgspec.msgpack.encode(
-            (runs.astype("<i8").tobytes(), str(self.seed), self.shuffle, self.shard)
+            (runs.astype("<i8").tobytes(), str(self.seed), self.shuffle, self.shard, self.units)
         )
         return base64.urlsafe_b64encode(zlib.compress(data)).decode()
 
@@ -48,9 +49,9 @@ def parse_cursor(text: Any) -> Cursor:
     try:
         *numbers, rest = str.split(text, ".")
         epoch, passed, given = (int(number) for number in numbers if number.isdecimal())
-        runs, seed, shuffle, shard = _decode(zlib.decompress(base64.urlsafe_b64decode(rest)))
+        runs, seed, shuffle, shard, units = _decode(zlib.decompress(base64.urlsafe_b64decode(rest)))
         steps, lengths = np.frombuffer(runs, "<i8").reshape(2, -1)
         ids = np.repeat(steps.cumsum() - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-        return Cursor(Pass(ids, int(seed), shuffle, shard), epoch, passed, given)
+        return Cursor(Pass(ids, int(seed), shuffle, shard, units), epoch, passed, given)
     except (TypeError, ValueError, zlib.error, msgspec.DecodeError):
         raise ConfigError(f"after takes the cursor of a batch from scan, got {text!r:.80}") from None

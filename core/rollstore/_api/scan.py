@@ -36,7 +36,7 @@ class ScanPlan:
         unit: PlannedUnit | None = None,
         after: Any = None,
     ) -> None:
-        self._unit = unit
+        self._unit, self._units = unit, "records" if unit is None else unit.unit.leased_as or "windows"
         self._fields, self._where = field_names(fields), parse_where(where)
         self._batch_size = whole_number("batch_size", batch_size)
         self._epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
@@ -53,11 +53,11 @@ class ScanPlan:
             raise ConfigError("resuming a shuffled scan needs the seed of the first one: pass seed=")
         self._after = None if after is None else parse_cursor(after)
         if self._after is not None:
-            first = self._after.of
-            if offset or (first.shuffle, first.shard) != (bool(shuffle), (self._rank, self._world)):
+            first, given = self._after.of, (self._units, bool(shuffle), (self._rank, self._world))
+            if offset or (first.units, first.shuffle, first.shard) != given:
                 raise ConfigError(
-                    f"this cursor resumes a scan with shuffle={first.shuffle} and shard={first.shard}: "
-                    "pass the same, and no offset"
+                    f"this cursor resumes a scan of {first.units} with shuffle={first.shuffle} and "
+                    f"shard={first.shard}: pass the same, and no offset"
                 )
         own_seed = secrets.randbits(62) if seed is None else seed
         self._seed: int = own_seed if self._after is None else self._after.of.seed
@@ -75,7 +75,7 @@ class ScanPlan:
 
     def _begin(self, engine: Engine) -> Pass:
         ids = engine.execute(ListIds(self._where) if self._unit is None else ListAnchors(self._read(None)))
-        return Pass(ids, self._seed, bool(self._shuffle), (self._rank, self._world))
+        return Pass(ids, self._seed, bool(self._shuffle), (self._rank, self._world), self._units)
 
     def batches(self, engine: Callable[[], Engine]) -> Iterator[tuple[ColumnSet, Cursor]]:
         """It asks for the engine each time, since a fork brings a new one."""

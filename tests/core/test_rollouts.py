@@ -193,6 +193,17 @@ def test_reserve_meets_a_full_buffer_as_a_write_does(open_buffer):
         queue.reserve(1)
 
 
+def test_reserve_says_when_the_members_that_a_dead_worker_left_are_in_its_way(open_buffer):
+    queue = open_buffer(capacity=4)
+    with queue.reserve(4) as room:
+        write_members(room, 0, 1)
+        with pytest.raises(WaitTimeoutError) as while_it_works:
+            queue.reserve(4, timeout=0)
+    assert "group_timeout" not in str(while_it_works.value)
+    with pytest.raises(WaitTimeoutError, match=r"1 incomplete groups .* set group_timeout"):
+        queue.reserve(4, timeout=0)
+
+
 def test_a_cancelled_reserve_holds_nothing(storage):
     async def main():
         async with rollstore.open_async(storage, capacity=2) as queue:

@@ -6,7 +6,7 @@ from rollstore._engine.interface import Command, Engine, Found
 from rollstore._engine.local import LocalEngine
 from rollstore._engine.stats import why_no_room
 from rollstore._format import entries_2
-from rollstore._format.rules import reservations
+from rollstore._format.rules import reservations, room
 from rollstore._format.state.state import Refusal
 from rollstore._records.column_set import no_records
 
@@ -42,6 +42,12 @@ class Reserve(Command[Found | str]):
             f"are stored and {state.reserved:,} reserved, and {len(state.parked)} writes wait."
         )
         if self.explains or state.settings.on_full == "error":
+            # While room is held, its holder may be about to complete them.
+            if not state.reserved and room.jammed_by_groups(state, room.Usage(self.count, 0, 0)):
+                why += (
+                    f" {len(state.records.groups.open)} incomplete groups take up the room, and a new "
+                    "attempt frees it only when it writes: raise the capacity or set group_timeout."
+                )
             why += why_no_room(session)
         if state.settings.on_full == "error":
             raise FullError(why)

@@ -198,7 +198,7 @@ def test_a_users_strategy_sees_indexed_fields(open_buffer):
         ({"strategy": Sorted("n")}, "cannot choose by 'n'"),
         ({"strategy": Near("text", 1)}, "needs numbers or arrays"),
         ({"strategy": "sorted"}, "field"),
-        ({"strategy": {"class": "near", "args": {"field": "text", "target": "1"}}}, "finite number"),
+        ({"strategy": {"class": "near", "args": {"field": "text", "target": "inf"}}}, "finite number"),
     ],
 )
 def test_a_read_that_cannot_work_says_why_and_takes_nothing(open_buffer, read, message):
@@ -207,3 +207,17 @@ def test_a_read_that_cannot_work_says_why_and_takes_nothing(open_buffer, read, m
     with pytest.raises(ConfigError, match=message):
         queue.take(1, timeout=0, **read)
     assert queue.stats()["subscriptions"]["default"]["ready"] == 1
+
+
+def test_a_budget_refuses_text_in_the_records_that_a_strategy_picks(open_buffer):
+    queue = open_buffer(indexed=["tokens"])
+    queue.write([{"tokens": [1, 2]}, {"tokens": "text"}])
+    with pytest.raises(ConfigError, match="not text"):
+        queue.take(2, budget={"tokens": 1}, strategy="lifo")
+
+
+def test_a_lease_says_when_the_capacity_is_too_small_for_its_budget(open_buffer):
+    queue = open_buffer(indexed=["tokens"], capacity=2)
+    queue.write([{"tokens": [1]}] * 2, group="prompt")
+    with pytest.raises(WaitTimeoutError, match="the budget; the buffer is at capacity=2"):
+        queue.take(8, unit=Groups(), budget={"tokens": 100}, timeout=0)

@@ -1,11 +1,13 @@
 """Turns a read into the entry that claims its units."""
 
 import msgspec
+import numpy as np
 
 from rollstore._format import entries
 from rollstore._format.entries_2 import ExtendedClaim
 from rollstore._format.state import budgets
 from rollstore._format.state.selections import Selection
+from rollstore._selection.field_values import refuse_text
 from rollstore._selection.picking import Picks
 from rollstore._selection.read import Read
 from rollstore._selection.where import require_indexed
@@ -24,10 +26,17 @@ def check_fields(read: Read, indexed: tuple[str, ...]) -> None:
         require_indexed("Groups(varied=)", read.varied, indexed, or_metadata=False)
 
 
+def check_lengths(selection: Selection, anchors: np.ndarray, budget: budgets.Budget) -> None:
+    """Raise ConfigError unless the budget can count these units."""
+    for field in budget:
+        refuse_text(selection.records, field, selection.members(anchors)[0], "a budget")
+
+
 def cut_to_budget(selection: Selection, picks: Picks, budget: budgets.Budget) -> tuple[Picks, bool]:
     """Enough picks for the budget and some to spare, and whether they use it up."""
     lengths = budgets.unit_lengths(selection, picks.anchors, budget)
     count, used_up = budgets.fitting(lengths, budget)
+    check_lengths(selection, picks.anchors[:count], budget)
     return picks.first(count * CANDIDATES_PER_PICK), used_up
 
 

@@ -13,6 +13,7 @@ from rollstore._base.waiting import Deadline, Steps
 from rollstore._engine.claims import (
     CANDIDATES_PER_PICK,
     check_fields,
+    check_lengths,
     claim_of,
     cut_to_budget,
     plain_claim_of,
@@ -36,7 +37,6 @@ from rollstore._records.column_set import ColumnSet, Metadata, no_records
 from rollstore._records.fields import ragged_paths
 from rollstore._records.projection import Fields, projected, top_level
 from rollstore._selection.decision import Status, explain, gives_up, least_units, needs_episodes, status_of
-from rollstore._selection.field_values import refuse_text
 from rollstore._selection.picking import Picks, Source, random_ranks
 from rollstore._selection.read import Read
 from rollstore._selection.sampling import for_sample, usable
@@ -106,8 +106,7 @@ class Reading:
             if read.where or not read.picker.oldest_first:  # a claim that names its candidates ignores them
                 selection.filter.budget_ends = None
             anchors, status.fills_budget = budgets.oldest_within(selection, budget, read.n)
-            for field in budget:
-                refuse_text(state.records, field, selection.members(anchors)[0], "a budget")
+            check_lengths(selection, anchors, budget)
         return selection, status
 
     def _drop_uniform(self, read: Read, subscription: str, field: str) -> bool:

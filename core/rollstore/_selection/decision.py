@@ -145,6 +145,7 @@ def explain(read: Read, status: Status, name: str, waited: float) -> str:
         "counting those that match where=": read.where,
         f"counting those that differ in {read.varied!r}": read.varied is not None,
         "they do not use up the budget": read.budget and status.available,
+        f"the buffer is at capacity={status.capacity}": read.budget and 0 < status.capacity <= status.size,
         f"counting from version {read.min_version}": read.min_version is not None,
         f"{status.waiting_writes} writes wait for room": status.waiting_writes,
     }

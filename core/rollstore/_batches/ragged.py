@@ -33,7 +33,7 @@ def empties_of(columns: Columns) -> Empties:
 
 def _empty_like(items: np.ndarray) -> np.ndarray:
     for item in items:
-        if isinstance(item, list | np.ndarray) and getattr(item, "ndim", 1):
+        if isinstance(item, list) or (isinstance(item, np.ndarray) and item.ndim):
             if not len(item):
                 continue
             with contextlib.suppress(RecordError):

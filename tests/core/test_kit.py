@@ -116,7 +116,7 @@ def test_the_command_prints_a_table_and_leaves_buffers_and_the_folder_alone(tmp_
     assert "2 passed, 0 failed" in done.stdout
     assert set(tmp_path.iterdir()) == files
     with rollstore.open(config) as buffer:
-        assert buffer.stats() == before
+        assert buffer.stats() == before | {"clients": []}
         assert buffer.take(1).records() == [{"mine": 1}]
     with pytest.raises(rollstore.ConfigError, match=r"the buffers there are 'mine'$"):
         rollstore.open(config, name="other", create=False)

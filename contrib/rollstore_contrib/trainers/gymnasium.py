@@ -1,5 +1,6 @@
 """Wrappers that write the transitions of Gymnasium environments to a buffer."""
 
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -11,7 +12,7 @@ from gymnasium.vector.utils import iterate
 from rollstore import Batch, BatchWriter, RecordError, Writer
 from rollstore_contrib.trainers._episodes import new_episode_key
 from rollstore_contrib.trainers._recording import Caster, reward_of, writable
-from rollstore_contrib.trainers._transitions import ARRAY_SPACES
+from rollstore_contrib.trainers._transitions import ARRAY_SPACES, by_record
 
 __all__ = ["RecordTransitions", "RecordVectorTransitions"]
 
@@ -122,22 +123,31 @@ class RecordVectorTransitions(VectorWrapper):
             )
         column = self._observations(obs)
         for index in np.flatnonzero(ended):
-            _put(column, index, self._cast(infos["final_obs"][index], self.single_observation_space, "obs"))
+            final = self._cast(infos["final_obs"][index], self.single_observation_space, "obs")
+            column = _with_row(column, index, final)
         return column
 
 
-def _column(space: gymnasium.Space[Any], values: Any) -> Any:
-    """Batched values as a column of a Batch."""
-    if isinstance(space, spaces.Dict):
-        return {key: _column(part, values[key]) for key, part in space.items()}
-    if isinstance(space, ARRAY_SPACES):
+def _column(space: gymnasium.Space[Any] | None, values: Any) -> Any:
+    """Batched values as a column of a Batch. They decide its form, since the space may be out of date."""
+    if isinstance(values, Mapping):
+        parts = space if isinstance(space, spaces.Dict) else {}
+        return {key: _column(parts.get(key), part) for key, part in values.items()}
+    if isinstance(values, np.ndarray) or isinstance(space, ARRAY_SPACES):
         return np.asarray(values)
-    return list(iterate(space, values))
+    return list(values if space is None or isinstance(space, spaces.Dict) else iterate(space, values))
 
 
-def _put(column: Any, index: Any, value: Any) -> None:
-    if isinstance(column, dict):
-        for key, part in column.items():
-            _put(part, index, value[key])
-    else:
-        column[index] = value
+def _with_row(column: Any, index: Any, value: Any) -> Any:
+    """It may change the column. A value of another form makes it a list, so that nothing is cast."""
+    if isinstance(column, dict) and isinstance(value, Mapping) and column.keys() == value.keys():
+        return {key: _with_row(part, index, value[key]) for key, part in column.items()}
+    fits = (
+        isinstance(column, np.ndarray)
+        and isinstance(value, np.ndarray | np.generic)
+        and value.shape == column.shape[1:]
+        and np.can_cast(value.dtype, column.dtype)
+    )
+    rows = column if fits else list(by_record(column))
+    rows[index] = value
+    return rows

@@ -219,3 +219,46 @@ def test_a_value_that_a_cast_would_change_is_kept_with_one_warning(space, value,
     env = RecordTransitions(Loose(space, value), rollstore.open())
     assert recorded_values(env, value) == [typed(value)] * 3
     assert caplog.text.count("obs does not fit") == 1
+
+
+class Changed(gymnasium.vector.VectorWrapper):
+    """Leaves its space as it was. `final` changes the final observations."""
+
+    def __init__(self, env, change, final):
+        super().__init__(env)
+        self.change, self.final = change, final
+
+    def reset(self, **arguments):
+        obs, infos = self.env.reset(**arguments)
+        return self.change(obs), infos
+
+    def step(self, actions):
+        obs, *results, infos = self.env.step(actions)
+        return self.change(obs), *results, {"final_obs": list(map(self.final, infos["final_obs"]))}
+
+
+def with_a_goal(obs):
+    return obs | {"goal": obs["a"] * 2}
+
+
+@pytest.mark.parametrize(
+    ("change", "final"),
+    [
+        (with_a_goal, None),
+        (lambda obs: obs["a"], None),
+        (lambda obs: {"renamed": {"b": obs["a"]}}, None),
+        (with_a_goal, dict),
+        (dict, lambda obs: {"a": obs["a"] / 4}),
+        (dict, lambda obs: {"a": obs["a"][:1]}),
+    ],
+)
+def test_a_vector_whose_space_is_out_of_date_is_recorded_as_it_is(change, final):
+    space, value = spaces.Dict(a=spaces.Box(0, 9, (2,), np.uint8)), {"a": np.uint8([1, 2])}
+    inner = SyncVectorEnv([lambda: Loose(space, value)] * 3, autoreset_mode=AutoresetMode.SAME_STEP)
+    for each in inner.envs:
+        each.step = lambda action: (value, 1, True, False, {})
+    env = RecordVectorTransitions(Changed(inner, change, final or change), rollstore.open())
+    env.reset()
+    env.step(env.action_space.sample())
+    found = [[typed(step["obs"]), typed(step["next_obs"])] for step in env.buffer.take(3).records()]
+    assert found == [[typed(change(value)), typed((final or change)(value))]] * 3

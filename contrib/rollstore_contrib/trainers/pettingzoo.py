@@ -5,6 +5,7 @@ how many steps the game had taken when the agent acted.
 """
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from pettingzoo.utils.wrappers import BaseParallelWrapper, BaseWrapper
@@ -124,7 +125,7 @@ class _Game:
 
     def begin(self, agent: Any, obs: Any, action: Any) -> None:
         self.waiting[agent] = {
-            "agent": agent if isinstance(agent, str | int) else str(agent),
+            "agent": agent if isinstance(agent, str | Integral) else str(agent),
             "game": self._number,
             "turn": self._turn,
             "obs": obs,

@@ -124,3 +124,17 @@ def test_the_wrappers_pass_the_checks_of_pettingzoo():
     rps = pettingzoo.make("parallel", "classic/rps-v2")
     parallel_api_test(recorders.RecordParallelTransitions(rps, parallel), 20)
     assert len(turns) and len(parallel)
+
+
+def test_agents_that_numpy_numbers_are_found_by_number():
+    class Numbered(Relay):
+        lives = dict.fromkeys(np.arange(2), (0, 4))
+
+        def reset(self, seed=None, options=None):
+            self.time, self.agents = 0, list(self.lives)
+            return {agent: [0] for agent in self.agents}, {}
+
+    env = recorders.RecordParallelTransitions(Numbered(), rollstore.open(indexed=["agent"]))
+    env.reset()
+    env.step({agent: agent + 5 for agent in env.agents})
+    assert env.buffer.sample(1, where={"agent": 1}, timeout=0)["action"].tolist() == [6]

@@ -270,6 +270,29 @@ def test_a_bad_block_is_refused(columns, keys, message):
         Batch.from_block(columns, keys)
 
 
+@pytest.mark.parametrize("key", [7, "worker", (0, "cat")])
+def test_one_key_cannot_join_the_environments_of_a_block(key):
+    buffer, n = rollstore.open(), np.arange(6).reshape(3, 2)
+    with pytest.raises(RecordError, match="join the environments"):
+        buffer.write(Batch.from_block({"n": n}), episode=key)
+    buffer.write(Batch.from_block({"n": n[:, :1]}), episode=key)
+    buffer.write(Batch.from_block({"n": n[:1] + 6}), episode=[key, "other"])
+    assert next(buffer.scan(9, unit=Slices(4)))["n"].tolist() == [[0, 2, 4, 6]] and len(buffer) == 5
+
+
+def test_padding_is_ignored_in_flat_step_ids_too(storage, opened):
+    buffer = opened(rollstore.open(storage, fields={"n": "int64"}))
+    buffer.write(episode(2), episode=0)
+    buffer.sample(1, strategy="prioritized")
+    ids = next(buffer.scan(1, unit=Slices(4, pad=True))).step_ids.ravel()
+    buffer.update_priorities(ids, [2, 3, np.nan, -1])
+    assert buffer.update(ids, {"n": [7, 8, np.nan, 0.5]}) == 2
+    stored = next(buffer.scan(2))
+    assert stored.priorities.tolist() == [2, 3] and stored["n"].tolist() == [7, 8]
+    with pytest.raises(RecordError, match="record 2: the priority nan"):
+        buffer.update_priorities(ids[::-1], [0, 0, np.nan, 1])
+
+
 def test_tuples_are_episode_keys(every_storage, opened):
     buffer = opened(rollstore.open(every_storage))
     with buffer.writer() as writer:

@@ -41,7 +41,7 @@ def change_of(ids: Any, columns: Any, limits: Limits, version: Any = None) -> Ch
         raise RecordError(
             "update needs at least one field, and a value for each id in every field. Nothing was changed."
         )
-    if shaped.ndim == 2 and len(real := np.flatnonzero(checked >= 0)) < len(checked):  # without the padding
+    if len(real := np.flatnonzero(checked >= 0)) < len(checked):  # without the padding
         checked, values = checked[real], values.take(real)
         if not len(checked):
             return None

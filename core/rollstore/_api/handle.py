@@ -24,8 +24,8 @@ from rollstore._base.logs import logger
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
 from rollstore._base.waiting import Steps, run
-from rollstore._batches import device_intake, intake
-from rollstore._batches.batch import Batch, batch_of
+from rollstore._batches import blocks, device_intake, intake
+from rollstore._batches.batch import Batch, batch_of, columns_of
 from rollstore._batches.intake import WriteOptions
 from rollstore._batches.per_record import TupleKeys
 from rollstore._config.config import StorageConfig, device_of, limits_of
@@ -137,6 +137,8 @@ class Handle:
                 options, episode=self._tuple_keys.spread(options.episode, batch)
             )
         intake.attach_metadata(batch, options)
+        if isinstance(data, Batch) and options.episode is not None:
+            blocks.refuse_one_key(columns_of(data), batch)
         if self.hooks and self.hooks.edits_writes:
             if batch.meta.episode_keys is not None and batch.meta.steps is None:
                 when_accepted.append(self._continuity.number(batch))

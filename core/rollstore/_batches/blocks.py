@@ -50,3 +50,16 @@ def steps_of(columns: Columns, episode: Any) -> ColumnSet:
     steps = ColumnSet(flat, shape[0] * width)
     steps.meta.episode_keys = np.tile(checked, shape[0])
     return steps
+
+
+def refuse_one_key(given: ColumnSet, written: ColumnSet) -> None:
+    """One key for a whole block would link each environment's step to that of the next environment."""
+    # The batches that hooks get have keys too, but also ids or steps.
+    if given.meta.episode_keys is None or given.meta.ids is not None or given.meta.steps is not None:
+        return
+    keys = set(written.metadata("episode_keys").tolist())
+    if len(keys) == 1 and None not in keys and len(set(given.meta.episode_keys.tolist())) > 1:
+        raise RecordError(
+            "one episode key would join the environments of this block: give Batch.from_block a key for "
+            "each, and write it without episode=. Nothing was written."
+        )

@@ -143,7 +143,9 @@ def ids_with_priorities(ids: Any, priorities: Any) -> tuple[np.ndarray, np.ndarr
     """Ids of the shape [n, steps] take a priority for each step or for each row. Padding is left out."""
     checked = shaped_ids(ids)
     if checked.ndim != 2:
-        return checked.reshape(-1), finite_priorities(priorities, checked.size)
+        if not np.count_nonzero(checked < 0):
+            return checked.reshape(-1), finite_priorities(priorities, checked.size)
+        checked = checked.reshape(-1, 1)
     values = array_of("priority", priorities, np.float64)
     if values.shape in (checked.shape, (*checked.shape, 1), (checked.size,), (checked.size, 1)):
         values = values.reshape(checked.shape)

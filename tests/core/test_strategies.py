@@ -89,13 +89,14 @@ def test_random_lease_never_repeats_and_follows_the_distribution(strategy):
 
 
 def test_draw_at_the_very_top_of_the_mass_is_a_live_record(every_storage, opened):
-    class Top:
-        def random(self, n):
-            return np.full(n, np.nextafter(1, 0))
+    # Compiled code needs a real generator. This state gives only ones as its first 624 words.
+    top = np.random.Generator(bits := np.random.MT19937())
+    bits.state = bits.state | {"state": {"key": np.full(624, 0x12DD9BB3, np.uint32), "pos": 0}}
+    assert top.random() == np.nextafter(1, 0)
 
     buffer, rng = opened(rollstore.open(every_storage, capacity=500)), np.random.default_rng(0)
     buffer.write(numbered(*range(100)))
-    buffer._handle.engine.reading.rng = Top()
+    buffer._handle.engine.reading.rng = top
     for _ in range(25):
         buffer.update_priorities(rng.integers(0, 100, 64), 10 ** rng.uniform(-2, 6, 64))
         assert numbers(buffer.sample(1, strategy="prioritized")) == [99]

@@ -18,6 +18,7 @@ from rollstore._sockets.link import Link
 
 Respond = Callable[[bytes], None]
 _IDLE_SECONDS = 1.0
+_collecting = threading.Lock()  # `gc.collect` does nothing while another thread collects
 
 
 class Station:
@@ -38,8 +39,12 @@ class Station:
         self._loop.run_forever()
         self._loop.run_until_complete(self._wind_up())
         self._loop.close()
+        self._replace_server()
+
+    def _replace_server(self) -> None:
         self._server = self._new_server()
-        gc.collect()  # or the memory of its records would stay for a long while
+        with _collecting:
+            gc.collect()  # or the memory of its records would stay for a long while
 
     async def _wind_up(self) -> None:
         for link in list(self._links):  # first, so that no waiting call gets an error for its reply
@@ -113,8 +118,7 @@ class Station:
             send(Reply(error=error))
             return
         if self._server.is_stopped and not self._has_ended:  # its buffer was destroyed
-            self._server = self._new_server()
-            gc.collect()
+            self._replace_server()
         self._server.submit(request, send)
 
     def _encoded(self, number: int, reply: Reply) -> bytes:

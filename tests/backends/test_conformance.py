@@ -11,8 +11,11 @@ SKIPPED = {
 }
 # To a backend the parts of the model look much alike, so the slowest two get just two.
 FEW_MODELS = {"s3": ["model_queue", "model_changes"], "duckdb": ["model_replay", "model_changes"]}
-# These take a request for each header, or open the storage again for each kill.
-TOO_SLOW = {"s3": {"many_headers", "stalled_append", "killed_midway"}, "duckdb": {"killed_midway"}}
+# These take a request for each header or chunk, or open the storage again for each kill.
+TOO_SLOW = {
+    "s3": {"many_headers", "many_chunks", "stalled_append", "killed_midway"},
+    "duckdb": {"killed_midway"},
+}
 
 
 def test_every_backend_keeps_every_guarantee_that_it_should(every_storage):

@@ -53,7 +53,7 @@ def chunks(key):
 
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_every_call_raises_and_changes_no_byte(settings, elsewhere):
-    old = rollstore.open(settings)
+    old = rollstore.open(settings, lease_seconds=3600)  # a heartbeat would be a second writer on S3
     for number in range(5):  # more entries than the new buffer has
         old.write({"n": -1 - number})
     old.sample(50)

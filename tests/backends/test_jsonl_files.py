@@ -258,7 +258,7 @@ def test_every_way_to_name_a_local_file_finds_it(file, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"options": {"fsync": "no"}}, "fsync must be true or false"),
+        ({"options": {"fsync": "sometimes"}}, "fsync must be true or false"),
         ({"options": {"lock_timeout": "soon"}}, "lock_timeout"),
         ({"options": {"max_line_bytes": 0}}, "max_line_bytes"),
         ({"options": {"storage_options": "key"}}, "storage_options"),

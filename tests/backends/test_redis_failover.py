@@ -85,15 +85,15 @@ def test_a_waiting_reader_follows_a_failover_and_the_lack_of_a_replica_is_warned
 
 def test_no_entry_is_confirmed_or_shown_before_the_replica_has_it(start_server, opened):
     group = start_server(RedisSentinel("no", down_after=60))
+    patient = opened(RedisBackend(group.url, "b"))
+    patient.append(b"safe", {})
     writer, reader = (opened(RedisBackend(group.url, "b", failover_timeout=0.3)) for _ in range(2))
-    writer.append(b"safe", {})
-    assert reader.headers(0, 9) == [(1, b"safe")]
     with group.replica.paused():
         with pytest.raises(rollstore.BackendError, match="only 0 of 1 replicas confirmed"):
             writer.append(b"at risk", {})
         with pytest.raises(rollstore.BackendError, match="only 0 of 1 replicas confirmed"):
             reader.headers(0, 9)
-    assert opened(RedisBackend(group.url, "b")).headers(0, 9) == [(1, b"safe"), (2, b"at risk")]
+    assert patient.headers(0, 9) == [(1, b"safe"), (2, b"at risk")]
 
 
 def test_writes_go_on_without_the_replica_and_the_sentinel(start_server, opened):

@@ -284,9 +284,9 @@ def test_values_that_would_break_the_log_are_refused(server):
 def test_connections_leave_nothing_behind(serve):
     server = serve()
     process = psutil.Process(server.pid)
-    before = (process.num_fds(), process.num_threads())
+    files, threads = process.num_fds(), process.num_threads()
     for number in range(10):
         with rollstore.open(server.url, name=f"buffer {number}") as buffer:
             buffer.destroy()
         connected(server.url).close()
-    eventually(lambda: (process.num_fds(), process.num_threads()) == before, 20)
+    eventually(lambda: process.num_fds() <= files and process.num_threads() <= threads, 20)

@@ -1,7 +1,9 @@
 """One operator's day with a buffer, for every way of reaching it."""
 
+import json
+
 import rollstore
-from tests.support.terminal import fails, result_of, succeeds
+from tests.support.terminal import fails, result_of, succeeds, typed
 
 SETTINGS = {"subscriptions": ["logger", "trainer"], "required_fields": ["reward"], "capacity": 100}
 
@@ -31,7 +33,8 @@ def manage(open_buffer, storage, name, folder):
     there = f"{storage} --name '{name}'"
 
     def listed():
-        return {each["name"]: each["size"] for each in result_of(f"rollstore list {storage}")}
+        found = typed(f"rollstore list {storage} --json").out  # other tests may have left damaged buffers
+        return {each["name"]: each["size"] for each in json.loads(found)}
 
     assert listed()[name] == 10
     assert result_of(f"rollstore copy {there} {folder}/copy.db")["records"] == 10

@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import uuid
 
@@ -118,3 +119,10 @@ def open_buffer(storage, opened):
 def open_sqlite(tmp_path, opened):
     """Each call gives another handle on the same file."""
     return lambda **settings: opened(rollstore.open(f"sqlite:///{tmp_path}/buffer.db", **settings))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _default_start_method():
+    """Importing TorchRL makes `spawn` the default, which would change how later tests start workers."""
+    yield
+    multiprocessing.set_start_method(None, force=True)

@@ -118,11 +118,11 @@ class TestOneRun:
     def test_overwritten_and_cleared_keys_free_their_space(self, file):
         megabyte = 2**20
         with stored() as buffer:
-            for turn in range(30):
+            for turn in range(80):
                 tq.kv_put("big", "train", {"pixels": torch.full((megabyte,), turn, dtype=torch.uint8)})
             assert len(buffer) == 1 and megabyte <= buffer.stats()["bytes"] < megabyte + 100
-            assert tq.kv_batch_get("big", "train")["pixels"][0].unique().tolist() == [29]
-            assert file.stat().st_size < 12 * megabyte
+            assert tq.kv_batch_get("big", "train")["pixels"][0].unique().tolist() == [79]
+            assert file.stat().st_size < 24 * megabyte  # chunks are dropped 16 MiB at a time
             put(1)
             tq.kv_put("only-a-tag", "train", tag={"status": "pending"})
             tq.kv_clear(["big", "k1", "only-a-tag"], "train")  # they have no field in common

@@ -70,7 +70,7 @@ class TorchRL:
 
     def sample_and_update(self, n, priorities):
         batch, info = self._buffer.sample(n, return_info=True)
-        self._buffer.update_priority(info["index"], self._torch.from_numpy(priorities))
+        self._buffer.update_priority(info["index"], self._torch.from_numpy(priorities).float())
         return batch
 
 

@@ -28,7 +28,7 @@ def compile_extension(sources, target):
     home = Path(torch.__file__).parent
     headers = [home / "include", home / "include/torch/csrc/api/include", sysconfig.get_path("include")]
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O3", "-shared", "-fPIC", "-fvisibility=hidden"]
-    command += [f"-I{folder}" for folder in headers]
+    command += ["-DNDEBUG", *(f"-I{folder}" for folder in headers)]  # without assertions, as in its wheels
     command += [*sources, f"-L{home / 'lib'}", "-lc10", "-ltorch", "-ltorch_cpu", "-ltorch_python"]
     subprocess.run([*command, "-o", target], check=True)
 

@@ -93,6 +93,40 @@ def test_all_calls_work_on_records_in_shared_memory(memory_server, open_at, tmp_
     np.testing.assert_equal(*found)
 
 
+def test_records_that_gain_fields_stay_in_shared_memory(memory_server, counted, open_at):
+    buffer = open_at((proxy := counted(memory_server.url)).url)
+    ids = buffer.write([heavy(n) for n in range(8)])
+    buffer.update(ids, {"reward": np.zeros(8)})
+    buffer.update(ids[2:5], {"reward": [2.0, 3.0, 4.0], "logprobs": [np.ones(n) for n in (2, 3, 4)]})
+    batch = buffer.take(8)
+    assert check_heavy(batch) == list(range(8)) and batch["reward"].tolist() == [0, 0, 2, 3, 4, 0, 0, 0]
+    assert [len(each.get("logprobs", ())) for each in batch.records()] == [0, 0, 2, 3, 4, 0, 0, 0]
+    assert proxy.bytes < 50_000
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_updates_of_records_in_shared_memory_give_what_they_do_without_a_server(seed, memory_server, open_at):
+    found = []
+    for buffer in (
+        open_at(memory_server.url, capacity=12, on_full="evict"),
+        rollstore.open(capacity=12, on_full="evict"),
+    ):
+        rng, seen, live = np.random.default_rng(seed), [], []
+        for turn in range(40):
+            if turn % 4 == 0:
+                extras = [{}, {}, {"reward": 1.0}, {"info": {"a": 1}}]
+                records = [heavy(turn + n) | extras[rng.integers(4)] for n in range(rng.integers(1, 6))]
+                live = [*live, *buffer.write(records).tolist()][-12:]
+            name = ["reward", "logprobs", "info", "tokens"][rng.integers(4)]
+            values = [float(turn), np.arange(turn), {"b": turn}, None, "text"]
+            ids = rng.choice(live, 3)
+            buffer.update(ids, {name: [values[rng.integers(5)] for _ in ids]})
+            batches = [buffer.sample(6, seed=turn), buffer.sample(6, seed=turn, fields=["n", name])]
+            seen.append([buffer.stats()["bytes"], *(batch.records() for batch in batches)])
+        found.append(seen)
+    np.testing.assert_equal(*found)
+
+
 def test_writes_that_wait_for_room_keep_their_payloads(memory_server, open_at):
     reader = open_at(memory_server.url, capacity=2)
     writer = open_at(memory_server.url)

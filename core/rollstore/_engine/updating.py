@@ -94,7 +94,8 @@ def _old_sizes(
         def is_needed(name: str) -> bool:
             return name not in apart and (name in touched or not (framing and framing.shares_any([name])))
 
-        old = replica.gather(rows, Matching(is_needed), cache=False)
+        needed = Matching(is_needed)
+        old = replica.payloads.peek(rows, needed) or replica.gather(rows, needed, cache=False)
     for name in names:
         outer = name.partition(".")[0]
         if outer != name and (len(old.path_of(name) or ()) > 1 or outer in layers):

@@ -52,6 +52,10 @@ class Payloads(ABC):
     def gather(self, rows: np.ndarray, fields: Container[str] | None, cache: bool) -> ColumnSet:
         """Copies of some records, or of some of their top-level fields. May raise MissingChunk."""
 
+    def peek(self, rows: np.ndarray, fields: Container[str]) -> ColumnSet | None:
+        """What `gather` gives, for a look before the next change, or None if that would save no copy."""
+        return None
+
     def one_read(self) -> contextlib.AbstractContextManager[None]:
         """The gathers inside it load no chunk twice."""
         return contextlib.nullcontext()

@@ -38,10 +38,11 @@ class MemoryPayloads(Payloads):
         if self._pools.has_room_for(rows, values):
             self._pools.overwrite(rows, values)
         elif len(rows):
-            whole = self.gather(rows, None, False)
+            pools = self._framed or self._pools
+            whole = pools.take(rows, None)
             for name in fields:
                 whole = whole.with_field(name, values.only({name}))
-            self.release(rows)
+            pools.release(rows)
             self.fill(rows, whole)
 
     def admit(self, entry_id: EntryId, rows: slice) -> None:

@@ -131,7 +131,7 @@ class Stored(NamedTuple):
 
 
 class InSlots(NamedTuple):
-    """Where each record lies. With the token 0, it is in `others`."""
+    """Where each record lies. `others` has its fields that are in no slot: all of them if its token is 0."""
 
     memory: str
     offsets: np.ndarray

@@ -17,7 +17,7 @@ from rollstore._service import record_bytes
 from rollstore._service.messages import InSlots, Slot
 from rollstore._service.shared_memory import SharedMemory, Slots
 from rollstore._storage.chunk import Chunk
-from rollstore._tables.table import Rows, listed
+from rollstore._tables.table import Rows
 
 _SPARE_BYTES = 64 << 20
 
@@ -26,31 +26,37 @@ class SlotReused(Exception):
     """Records left the buffer while they were being copied."""
 
 
+def _joined(memory: SharedMemory, places: InSlots, fields: Container[str] | None) -> ColumnSet:
+    """Arrays that lie in columns of objects are still views of the slots."""
+    tokens, indices = places.tokens.tolist(), places.indices.tolist()
+    views = {
+        token: record_bytes.unpack(memory.view(offset, memory.size_if_holds(offset, token)), fields)
+        for offset, token in _slots_of(places)
+    }
+    starts = [
+        i
+        for i, token in enumerate(tokens)
+        if not i or token != tokens[i - 1] or (token and indices[i] != indices[i - 1] + 1)
+    ]
+    parts = []
+    for start, end in itertools.pairwise([*starts, len(tokens)]):
+        part = places.others.take(slice(start, end))
+        if token := tokens[start]:
+            written = views[token].take(slice(indices[start], indices[start] + end - start))
+            part.columns = written.columns | part.columns
+        parts.append(part)
+    return ColumnSet.join(parts)
+
+
+def _slots_of(places: InSlots) -> set[tuple[int, int]]:
+    return {slot for slot in zip(places.offsets.tolist(), places.tokens.tolist(), strict=True) if slot[1]}
+
+
 def copy_out(memory: SharedMemory, places: InSlots, fields: Container[str] | None) -> ColumnSet:
     """The records in these places. May raise SlotReused."""
-    offsets, tokens, indices = places.offsets.tolist(), places.tokens.tolist(), places.indices.tolist()
-    slots = {(offset, token) for offset, token in zip(offsets, tokens, strict=True) if token}
-    sizes = {token: memory.size_if_holds(offset, token) for offset, token in slots}
-    if not all(sizes.values()):
-        raise SlotReused
+    slots = _slots_of(places)
     try:
-        views = {
-            token: record_bytes.unpack(memory.view(offset, sizes[token]), fields) for offset, token in slots
-        }
-        starts = [
-            i
-            for i, token in enumerate(tokens)
-            if not i or (token, indices[i] - 1) != (tokens[i - 1], indices[i - 1])
-        ]
-        batch = ColumnSet.join(
-            [
-                (views[tokens[start]] if tokens[start] else places.others).take(
-                    slice(indices[start], indices[start] + end - start)
-                )
-                for start, end in itertools.pairwise([*starts, len(tokens)])
-            ]
-        )
-        # Joining has copied the arrays of numbers, but not the arrays that lie in columns of objects.
+        batch = _joined(memory, places, fields)
         batch.columns = {path: c.copy() if c.kind == OBJECT else c for path, c in batch.columns.items()}
     except Exception as error:  # bytes that are being overwritten can fail in any way
         if all(memory.size_if_holds(*slot) for slot in slots):
@@ -65,12 +71,16 @@ def copy_out(memory: SharedMemory, places: InSlots, fields: Container[str] | Non
 class _Filled:
     slot: Slot
     length: int  # of the write
+    fields: list[str]
     live: int = 0
     is_being_written: bool = True
 
 
 class SharedPayloads(MemoryPayloads):
-    """A record lies wholly in a slot or wholly in the pools. An update moves it to the pools."""
+    """The pools hold those fields of each record that are not in a slot, such as those that updates add.
+
+    An update of a field that is in a slot moves the whole record to the pools.
+    """
 
     def __init__(self, state: State, slots: Slots) -> None:
         super().__init__(state, lends=True)
@@ -95,7 +105,7 @@ class SharedPayloads(MemoryPayloads):
 
     def offer(self, batch: ColumnSet, slot: Slot) -> None:
         """If this batch is written before `withdraw`, its records stay in the slot."""
-        self._offered[id(batch)] = self._filled[slot.token] = _Filled(slot, batch.length)
+        self._offered[id(batch)] = self._filled[slot.token] = _Filled(slot, batch.length, [])
         self._slots.memory.label(slot, slot.token)
 
     def withdraw(self, batch: ColumnSet) -> None:
@@ -107,11 +117,14 @@ class SharedPayloads(MemoryPayloads):
 
     def put(self, entry: Entry, batch: ColumnSet) -> tuple[Entry, list[Chunk]]:
         self._arriving_slot = None if self._state.settings.framing else self._offered.get(id(batch))
-        return (entry, []) if self._arriving_slot else super().put(entry, batch)
+        if self._arriving_slot:
+            self._arriving_slot.fields = batch.top_level_names()
+            batch = ColumnSet({}, batch.length)
+        return super().put(entry, batch)
 
     def admit(self, entry_id: EntryId, rows: slice) -> None:
+        super().admit(entry_id, rows)
         if (filled := self._parked_slots.pop(entry_id, self._arriving_slot)) is None:
-            super().admit(entry_id, rows)
             return
         filled.live = filled.length
         self._tokens[rows], self._offsets[rows] = filled.slot.token, filled.slot.offset
@@ -127,11 +140,8 @@ class SharedPayloads(MemoryPayloads):
         self._arriving_slot = None
 
     def places(self, rows: np.ndarray, fields: Container[str] | None) -> InSlots:
-        tokens, indices, others = self._tokens[rows], self._indices[rows], ColumnSet({}, 0)
-        if not tokens.all():
-            others = super().gather(rows[tokens == 0], fields, False)
-            indices[tokens == 0] = np.arange(others.length)
-        return InSlots(self._slots.memory.name.label, self._offsets[rows], tokens, indices, others)
+        label, others = self._slots.memory.name.label, super().gather(rows, fields, False)
+        return InSlots(label, self._offsets[rows], self._tokens[rows], self._indices[rows], others)
 
     def _has_any(self, rows: Rows) -> bool:
         return bool(self._filled and self._tokens[rows].any())
@@ -141,22 +151,24 @@ class SharedPayloads(MemoryPayloads):
             return super().gather(rows, fields, cache)
         return copy_out(self._slots.memory, self.places(rows, fields), fields)
 
-    def keeps_sizes(self, rows: np.ndarray, batch: ColumnSet) -> bool:
-        return not self._has_any(rows) and super().keeps_sizes(rows, batch)
+    def peek(self, rows: np.ndarray, fields: Container[str]) -> ColumnSet | None:
+        return _joined(self._slots.memory, self.places(rows, fields), fields) if self._has_any(rows) else None
 
     def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
-        if self._has_any(rows):
-            self._move_to_pools(rows[self._tokens[rows] != 0])
+        tokens = self._tokens[rows]
+        changed = [
+            each for each in set(tokens.tolist()) - {0} if set(fields) & set(self._filled[each].fields)
+        ]
+        if changed:
+            self._move_to_pools(rows[np.isin(tokens, changed)])
         super().patch(rows, among, fields)
 
     def release(self, rows: Rows) -> None:
+        super().release(rows)
         if not self._has_any(rows):
-            super().release(rows)
             return
-        tokens = self._tokens[rows]
-        counts = Counter(tokens.tolist())
-        if counts.pop(0, 0):
-            super().release(listed(rows)[tokens == 0])
+        counts = Counter(self._tokens[rows].tolist())
+        counts.pop(0, 0)
         self._tokens[rows] = 0
         for token, count in counts.items():
             filled = self._filled[token]

@@ -41,16 +41,14 @@ def steps(games, count, axis=0):
     def endless():
         first = 0
         for frames in itertools.cycle(games):
-            frames = frames.copy()
-            frames[:, 0, :4] = (
-                np.arange(first, first + len(frames), dtype="<u4").view(np.uint8).reshape(-1, 4)
-            )
             for at in range(len(frames) - 4):
+                five = frames[at : at + 5].copy()  # copies of whole games would count as the buffer's memory
+                five[:, 0, :4] = np.arange(first + at, first + at + 5, dtype="<u4")[:, None].view(np.uint8)
                 yield {
-                    "obs": np.moveaxis(frames[at : at + 4], 0, axis),
+                    "obs": np.moveaxis(five[:4], 0, axis),
                     "action": at % 6,
                     "reward": float(first + at),
-                    "next_obs": np.moveaxis(frames[at + 1 : at + 5], 0, axis),
+                    "next_obs": np.moveaxis(five[1:], 0, axis),
                     "terminated": at == len(frames) - 5,
                 }
             first += len(frames)

@@ -143,8 +143,11 @@ class Campaign:
             print("\n    ".join(lines), flush=True)
 
     def run(self, jobs):
+        in_ray = [scenario for scenario in self._counts if scenario[0].endswith("-ray")]
+        for scenario in in_ray:  # only the main thread can start a cluster
+            self._run_scenario(scenario)
         with ThreadPoolExecutor(jobs) as pool:
-            running = [pool.submit(self._run_scenario, scenario) for scenario in self._counts]
+            running = [pool.submit(self._run_scenario, each) for each in self._counts if each not in in_ray]
             try:
                 while wait(running, 30).not_done:
                     print(f"{self._elapsed:.0f} s: {self._hits} of {sum(self._counts.values())}", flush=True)

@@ -1,4 +1,4 @@
-"""Rollouts that gain fields on their way to the trainer, through Ray. One client plays every part."""
+"""Rollouts that gain fields on their way to the trainer. One client plays every part."""
 
 import os
 import time
@@ -13,6 +13,7 @@ from tests.support.transfer_queue_ports import probe_on_loopback
 
 RECORDS, BATCH = 512, 64
 WRITTEN, ADDED = ["tokens", "mask", "text", "info"], ["reward", "logprobs"]
+STAGES = {"subscriptions": ["reward", "reference", "trainer"], "wait_for": {"trainer": ADDED}}
 
 
 def _reward(text):
@@ -116,16 +117,14 @@ def run(folder, rounds):
 
         probe_on_loopback()
         client = _client_on_our_backend(transfer_queue.init())
-        buffer = rollstore.open(
-            name="bench",
-            wrap_in_ray=True,
-            subscriptions=["reward", "reference", "trainer"],
-            wait_for={"trainer": ADDED},
-        )
+        buffer = rollstore.open(name="bench", wrap_in_ray=True, **STAGES)
         theirs = _transfer_queue(transfer_queue.get_client(), "default")
         contenders = {ROLLSTORE: _rollstore(buffer), "TransferQueue": theirs}
         work = "L through three stages, through Ray"
         yield from compare(work, "records/s", contenders, {"TransferQueue": 3}, rounds)
+        with rollstore.serve("queue://") as server, rollstore.open(server.url, **STAGES) as served:
+            contenders = {ROLLSTORE: _rollstore(served), "TransferQueue": theirs}
+            yield from compare("The same through `rollstore serve`", "records/s", contenders, {}, rounds)
         contenders = {ROLLSTORE: _transfer_queue(client, "ours"), "its default storage": theirs}
         yield from compare("The same with TransferQueue's client", "records/s", contenders, {}, rounds)
         buffer.destroy()

@@ -12,8 +12,9 @@ import pytest
 
 import rollstore
 from rollstore import Chunk, CorruptionError
-from rollstore._format import checkpoint, entries, envelope
+from rollstore._format import checkpoint, entries, entries_2, envelope
 from rollstore._format.headers import Header, decode_header
+from rollstore._format.settings import Settings
 from tests.faults import fuzz
 from tests.faults.fuzz_targets import NUMBER, TITLE
 
@@ -63,6 +64,9 @@ def test_the_guard_notices(code, complaint):
         entries.Prioritize(IDS, np.ones(2)),
         entries.Checkpoint(1, 2**40, 1),
         entries.Upload(2**40),
+        entries.Write(1, ONE << 59, False, [1]),
+        entries.Configure(1, Settings(wait_for={"absent": ("reward",)})),
+        entries_2.Update(IDS, [entries_2.FieldChunks("a", ONE, [1])], [ONE << 59], {}),
     ],
 )
 def test_an_entry_that_replay_cannot_apply_is_refused(entry):
@@ -82,6 +86,8 @@ def test_an_entry_that_replay_cannot_apply_is_refused(entry):
         lambda state: state.update(next_id=1),
         lambda state: state.update(revision=0),
         lambda state: state.update(groups={}),
+        lambda state: state["groups"][0].__setitem__(1, 2**64 - 1),
+        lambda state: state["groups"][0].__setitem__(4, 2**64 - 1),
     ],
 )
 def test_a_checkpoint_that_contradicts_itself_is_refused(change, open_sqlite):

@@ -15,6 +15,7 @@ from rollstore._records.dtypes import dtype_name, named_dtype
 Key = int | str
 UnitName = Literal["records", "groups", "episodes"]
 MOST_IDS = 2**62
+MOST_RECORD_BYTES = 2**42  # so that the sizes of a buffer add up within 64 bits
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 ChunkLength = Annotated[int, msgspec.Meta(gt=0, le=MOST_RECORDS)]
 _Pieces = Annotated[int, msgspec.Meta(ge=0, le=1 << 16)]
@@ -73,6 +74,7 @@ class Write(Entry, tag=0):
         for values, kind in ((self.sizes, "i"), (self.versions, "i"), (self.priorities, "f")):
             require(values is None or (values.dtype.kind == kind and len(values) in (1, count)), "arrays")
         require(self.priorities is None or not np.isinf(self.priorities).any(), "priorities")
+        require(self.sizes.max() < MOST_RECORD_BYTES, "sizes")
         for each in (self.groups, self.group_sizes, self.episodes, self.episode_ends, self.set_aside):
             require(each is None or len(each) == count, "lengths")
         require(self.set_aside is None or self.set_aside.dtype == bool, "arrays")
@@ -198,6 +200,9 @@ class Configure(Entry, tag=15):
         settings = self.settings
         is_new = settings.noted_fields or settings.framing or settings.min_group_size
         return 2 if is_new or settings.max_lease_seconds else 1
+
+    def check(self) -> None:
+        require(self.settings.wait_for.keys() <= set(self.settings.subscriptions), "settings")
 
 
 class Checkpoint(Entry, tag=16):

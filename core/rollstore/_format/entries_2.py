@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from rollstore._format.entries import (
+    MOST_RECORD_BYTES,
     Ack,
     ChunkLength,
     Claim,
@@ -42,7 +43,8 @@ class FieldChunks(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 def _check_sizes(sizes: np.ndarray, count: int) -> None:
-    require(is_int64(sizes) and len(sizes) in (1, count) and (sizes >= 0).all(), "sizes")
+    require(is_int64(sizes) and len(sizes) in (1, count), "sizes")
+    require(((sizes >= 0) & (sizes < MOST_RECORD_BYTES)).all(), "sizes")
 
 
 def _check_all(count: int, *parts: Notes | FieldChunks) -> None:

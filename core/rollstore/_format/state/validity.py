@@ -37,6 +37,7 @@ def check_state(state: State) -> None:
     found = (len(counted), records.size.total(counted), int(np.count_nonzero(retention == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
+    require(state.settings.wait_for.keys() <= records.subscriptions.keys(), "settings")
     require((records.aside_reason[rows] < len(ASIDE_REASONS)).all(), "reasons")
     require(len(state.history.write_times.ids) == len(state.history.write_times.times), "times")
     _check_deliveries(state, rows)
@@ -71,6 +72,7 @@ def _check_groups(state: State, rows: np.ndarray) -> None:
     table, groups = state.records.table, state.records.groups
     every = groups.by_id.values()
     require(all(is_int64(group.ids) and 0 <= group.missing <= group.size for group in every), "groups")
+    require(all(group.size < 2**63 and abs(group.counted) < MOST_IDS for group in every), "groups")
     require(max(groups.by_id, default=-1) < groups.next_id < MOST_IDS, "groups")
     require(all(groups.by_id[group_id].missing for group_id in groups.open.values()), "groups")
     members = table.find(np.concatenate([rows[:0], *(group.ids for group in every)]))

@@ -7,6 +7,7 @@ with RedisSentinel() as group:
 """
 
 import contextlib
+import re
 import time
 
 import redis
@@ -77,6 +78,10 @@ class _Group:
             server.stop()
 
 
+def _offset_of(server):
+    return int(re.search(r"master_repl_offset:(\d+)", ask(server, "INFO", "replication"))[1])
+
+
 class RedisSentinel(_Group):
     """A primary, a replica and a sentinel, which gives a silent server up after `down_after` seconds."""
 
@@ -132,6 +137,9 @@ class RedisSentinel(_Group):
             replica.start()
         ask(replica, "REPLICAOF", HOST, self.primary.port)
         _until(self._is_in_sync, "the replica was in sync")
+        # Redis calls it online up to a second before it sends what was written during the copy.
+        written = _offset_of(self.primary)
+        _until(lambda: _offset_of(replica) >= written, "the replica had caught up")
 
     def _is_in_sync(self):
         seen = map(_fields, ask(self.sentinel, "SENTINEL", "REPLICAS", self.service))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rollstore
+from rollstore._engine import snapshots
 from rollstore_backends.sqlite import SQLiteBackend
 from rollstore_contrib.data import import_data
 from tests.support.managing import SETTINGS, assert_is_whole, fill, manage
@@ -78,6 +79,26 @@ def test_list_shows_each_buffer_and_goes_on_past_a_damaged_one(open_sqlite):
     assert "cannot be opened" in fails("rollstore destroy buffer.db --name bad")
     succeeds("rollstore destroy buffer.db --name bad --yes")
     assert [each["size"] for each in result_of("rollstore list buffer.db")] == [2, 3]
+
+
+def test_what_a_failed_restore_leaves_is_explained_and_can_be_destroyed(shared_storage, monkeypatch):
+    monkeypatch.setattr(snapshots, "_PART_RECORDS", 100)
+    with rollstore.open("queue://") as source:
+        source.write([{"n": number} for number in range(1000)])
+        source.snapshot("saved")
+    data = bytearray(Path("saved").read_bytes())
+    data[len(data) // 2] ^= 1
+    Path("saved").write_bytes(data)
+    name = shared_storage.pop("name", "rollouts")
+    Path("storage.yaml").write_text(json.dumps(shared_storage))
+    with rollstore.open(shared_storage, name=f"{name}-other") as other:
+        other.write({"n": 0})
+        assert "is damaged" in fails(f"rollstore restore saved storage.yaml --name {name}")
+        assert "a restore or copy has not finished" in fails(f"rollstore stats storage.yaml --name {name}")
+        assert "--yes" in fails(f"rollstore destroy storage.yaml --name {name}")
+        succeeds(f"rollstore destroy storage.yaml --name {name} --yes")
+        assert "has not finished" not in fails(f"rollstore stats storage.yaml --name {name}")
+        assert other.take(1)["n"].tolist() == [0]
 
 
 def damage(name, table="log", column="header"):

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from rollstore._api.handle import Handle
-from rollstore._base.errors import ConfigError, CorruptionError
+from rollstore._base.errors import ConfigError, CorruptionError, UnfinishedRestoreError
 from rollstore._base.from_text import choice_for
 from rollstore._base.names import unknown
 from rollstore._base.secrets import redact
@@ -61,9 +61,9 @@ def stats_of(handle: Handle) -> dict[str, Any]:
 def destroy(config: StorageConfig, confirm: Confirm) -> None:
     try:
         handle = Handle(without_stored_settings(config))
-    except CorruptionError as error:
+    except (CorruptionError, UnfinishedRestoreError) as error:
         if is_served(config) or config.wrap_in_ray:
-            raise CorruptionError(f"{error}. To destroy it, give its storage's own URL or file") from None
+            raise type(error)(f"{error}. To destroy it, give its storage's own URL or file") from None
         confirm(f"This removes {place_of(config)}, which cannot be opened: {error}.")
         factory = find_backend(config.storage_type or "", plugins_of(config))
         backend, caller = open_backend(without_stored_settings(config), factory)

@@ -9,6 +9,10 @@ class ConfigError(RollstoreError, ValueError):
     """A setting or an argument is wrong."""
 
 
+class UnfinishedRestoreError(ConfigError):
+    """The storage holds part of a snapshot under this name, but no buffer."""
+
+
 class RecordError(RollstoreError, ValueError):
     """A record or its metadata cannot be stored or read as asked."""
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rollstore._base.errors import ConfigError, FullError, RollstoreError
+from rollstore._base.errors import ConfigError, FullError, RollstoreError, UnfinishedRestoreError
 from rollstore._base.from_text import arguments_from_text
 from rollstore._base.logs import logger
 from rollstore._base.names import check_arguments
@@ -117,6 +117,11 @@ def _create(session: Session, config: StorageConfig) -> None:
     backend, caller = session.replica.backend, session.replica.caller
     if not config.wrap_in_ray:
         refuse_other_division(config.name, 1, caller.call(backend.names))
+    if not config.create and session.replica.state.uploads:
+        raise UnfinishedRestoreError(
+            f"there is no buffer {caller.label}: a restore or copy has not finished there. "
+            "If it has stopped, run it again or destroy what it left"
+        )
     if not config.create and caller.call_once(lambda: next(backend.unlogged(), None)) is None:
         raise no_such_buffer(backend, caller)
     session.commit(entries.Configure(0, Settings().changed(stored_settings(config))))

@@ -44,18 +44,19 @@ BEGIN;
 SELECT position, header FROM rollstore_log WHERE buffer = %(buffer)s AND position >= %(known)s
 ORDER BY position LIMIT {_sql.HEADERS_PER_LOOK}
 """
-# This looks again, in case the buffer was destroyed while the chunks were sent. Depending on `newest` makes
-# the server look only once it has the lock. A NULL position is an error, which stops before the COMMIT.
+# This looks again, in case the buffer was destroyed while the chunks were sent. The look is a statement of
+# its own, since a subquery of the UPDATE may see the log as it was before the wait for the lock.
+# A NULL position is an error, which stops before the COMMIT.
 # The known header goes as a digest, since two large ones might not fit into one packet.
 _GUARDED_APPEND = """
 UPDATE rollstore_buffers SET newest = LAST_INSERT_ID(newest + 1)
-WHERE buffer = %(buffer)s AND newest >= %(known)s AND NOT EXISTS (
+WHERE buffer = %(buffer)s AND newest >= %(known)s;
+SELECT ROW_COUNT() = 1 AND NOT EXISTS (
     SELECT 1 FROM rollstore_log
-    WHERE buffer = %(buffer)s AND position = %(known)s
-        AND (position > newest OR SHA2(header, 256) != %(digest)s)
-);
+    WHERE buffer = %(buffer)s AND position = %(known)s AND SHA2(header, 256) != %(digest)s
+) INTO @rollstore_may_append;
 INSERT INTO rollstore_log (buffer, position, header)
-VALUES (%(buffer)s, IF(ROW_COUNT() = 1, LAST_INSERT_ID(), NULL), %(header)s);
+VALUES (%(buffer)s, IF(@rollstore_may_append, LAST_INSERT_ID(), NULL), %(header)s);
 COMMIT
 """
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import threading
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pymysql
 import pytest
@@ -11,7 +12,7 @@ import redis
 
 import rollstore
 from rollstore import Chunk
-from tests.support.helpers import in_thread
+from tests.support.helpers import eventually, in_thread
 
 KINDS = ["sqlite", "duckdb", "postgresql", "mysql", "redis"]
 SIZES = {"no chunks": (0, 0), "small": (3, 10), "many": (70, 10), "large": (2, 9 << 20)}
@@ -156,6 +157,29 @@ def test_appends_that_race_a_destroy_leave_nothing(open_backend):
         assert [call.result(60) for call in calls] == ["refused"] * 2
         assert (other.headers(0, 9), other.chunk_keys()) == (log, [])
         other.destroy()
+
+
+@pytest.mark.parametrize("open_backend", ["mysql"], indirect=True)
+def test_an_append_that_waited_for_the_lock_sees_that_the_log_was_replaced(open_backend, opened):
+    backend = open_backend()
+    [known], url = fill(backend, 1), urlsplit(backend.path)
+    address = {"host": url.hostname, "port": url.port, "database": url.path[1:], "ssl_disabled": True}
+    rival = opened(pymysql.connect(**address, user=url.username)).cursor()
+
+    def is_waiting():
+        rival.execute("SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'")
+        return int(rival.fetchone()[1])
+
+    rival.execute("SELECT buffer FROM rollstore_buffers WHERE name = %s", [backend.name])
+    buffer = rival.fetchone()
+    rival.execute("SELECT * FROM rollstore_buffers WHERE buffer = %s FOR UPDATE", buffer)
+    rival.execute("UPDATE rollstore_log SET header = 'new' WHERE buffer = %s", buffer)
+    call = in_thread(backend.append_after, known, b"stale", chunks("small"), 9)
+    eventually(is_waiting)
+    rival.execute("COMMIT")
+    assert call.result(60) is None
+    assert (backend.headers(0, 9), backend.chunk_keys()) == ([(1, b"new")], [])
+    assert backend.append(b"next", {}) == 2
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "flushed redis"])

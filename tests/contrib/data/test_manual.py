@@ -1,13 +1,19 @@
 """The manual's commands, each with the kind of source that it names."""
 
 import fsspec
-import pandas
 import sqlalchemy
 
 import rollstore
 from rollstore_contrib.data import export_data
 from tests.contrib.data.samples import COLUMNS, ROWS, as_text, parquet, table
 from tests.support import manual
+
+SQL_TYPES = {
+    str: sqlalchemy.Text,
+    int: sqlalchemy.BigInteger,
+    float: sqlalchemy.Double,
+    bool: sqlalchemy.Boolean,
+}
 
 
 def test_the_commands_import_each_source_and_export_all(
@@ -26,10 +32,16 @@ def test_the_commands_import_each_source_and_export_all(
     ]:
         monkeypatch.setenv(f"AWS_{variable}", s3.storage_options[option])
 
+    rows = as_text(ROWS)
+    columns = [sqlalchemy.Column(name, SQL_TYPES[type(value)]) for name, value in rows[0].items()]
+    transitions = sqlalchemy.Table("transitions", sqlalchemy.MetaData(), *columns)
     engine = sqlalchemy.create_engine(
         sqlalchemy.make_url(postgresql_url).set(drivername="postgresql+psycopg")
     )
-    pandas.DataFrame(as_text(ROWS)).to_sql("transitions", engine, index=False, if_exists="replace")
+    with engine.begin() as connection:
+        transitions.drop(connection, checkfirst=True)
+        transitions.create(connection)
+        connection.execute(transitions.insert(), rows)
     engine.dispose()
 
     here = {

@@ -14,6 +14,7 @@ FRAMEWORKS_PINS = tests/support/requirements-frameworks.txt
 BIN = $(VENV)/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist loadgroup
+QUICK = "not slow and not torch and not libraries"
 
 .PHONY: demo demo-llm test test-all test-lowest test-trinity test-libraries test-frameworks lint docs bench bench-gpu soak servers
 
@@ -24,16 +25,15 @@ demo-llm: $(VENV)/.demo-llm
 	$(BIN)/rollstore demo --llm
 
 test: $(VENV)/.test servers
-	$(PYTEST) -n 3 -m "not torch and not libraries"
+	$(PYTEST) -n 3 -m $(QUICK)
 
 test-all: test $(VENV)/.torch
+	$(PYTEST) -n 3 -m "slow and not torch"
 	$(PYTEST) -n 2 -m torch
 
 # The quick tests, with each dependency at the lower bound that pyproject.toml declares.
 test-lowest: $(LOWEST_VENV)/.lowest servers
-	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 \
-		-m "not torch and not packaging and not libraries" \
-		--ignore tests/faults --ignore tests/test_examples.py --ignore tests/ray_adapter/test_restarts.py
+	OMP_NUM_THREADS=1 $(LOWEST_VENV)/bin/python -m pytest --dist loadgroup -n 3 -m $(QUICK) --ignore tests/faults
 
 test-trinity: $(TRINITY_VENV)/.trinity
 	OMP_NUM_THREADS=1 $(TRINITY_VENV)/bin/python -m pytest tests/contrib/test_trinity_rft.py

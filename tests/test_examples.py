@@ -15,6 +15,8 @@ ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs/examples"
 GSM8K = ROOT.parent / "shared/data/llm/gsm8k_model_solutions.jsonl"
 
+pytestmark = pytest.mark.slow
+
 
 def test_dqn_learns_cartpole():
     environment = os.environ | {"OMP_NUM_THREADS": "1"}

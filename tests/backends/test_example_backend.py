@@ -29,7 +29,7 @@ def test_the_guide_quotes_the_example_as_it_is():
     assert [quote for quote in quotes if quote not in files and indent(quote, "    ") not in files] == []
 
 
-@pytest.mark.packaging
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_installs_beside_the_wheel_and_passes_the_kit_by_name(tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", REPOSITORY, folder=tmp_path)

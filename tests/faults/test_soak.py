@@ -15,7 +15,7 @@ from tests.faults.soak import Campaign, shared_out, soak
 from tests.faults.workloads import WORKLOADS, Reader, Writer
 from tests.support.servers import MissingProgram
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 # A few for each site. The long soak injects every kind that fits.
 SCENARIOS = {
     (

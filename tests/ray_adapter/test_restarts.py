@@ -8,7 +8,7 @@ import pytest
 import rollstore
 from tests.ray_adapter.tools import PATIENCE, kill_actor, numbered, numbers_of, wait_until
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def test_ten_kills_lose_and_duplicate_no_acknowledged_write(in_ray, tmp_path):

@@ -202,7 +202,7 @@ class Configure(Entry, tag=15):
         return 2 if is_new or settings.max_lease_seconds else 1
 
     def check(self) -> None:
-        require(self.settings.wait_for.keys() <= set(self.settings.subscriptions), "settings")
+        require(not self.settings.unknown_subscriptions, "settings")
 
 
 class Checkpoint(Entry, tag=16):

@@ -49,6 +49,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
         return Framing(self.frames, self.compress) if self.frames or self.compress else None
 
     @property
+    def unknown_subscriptions(self) -> set[str]:
+        """Those that `wait_for` names, but that the buffer does not have."""
+        return self.wait_for.keys() - set(self.subscriptions)
+
+    @property
     def noted_fields(self) -> tuple[str, ...]:
         """The fields on which writes and updates must put notes in the log."""
         if not self.wait_for:
@@ -82,7 +87,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_def
 
 
 def _refuse_deadlocks(settings: Settings) -> None:
-    for name in settings.wait_for.keys() - set(settings.subscriptions):
+    for name in settings.unknown_subscriptions:
         raise ConfigError(f"wait_for: {unknown('subscription', name, settings.subscriptions)}")
     ratio, uses = settings.samples_per_insert, settings.max_uses
     if settings.min_size and settings.capacity and settings.min_size > settings.capacity:

@@ -37,7 +37,7 @@ def check_state(state: State) -> None:
     found = (len(counted), records.size.total(counted), int(np.count_nonzero(retention == CONSUMED)))
     require((records.count, records.bytes, records.consumed) == found, "counts")
     require(set(records.subscriptions) == set(state.settings.subscriptions), "subscriptions")
-    require(state.settings.wait_for.keys() <= records.subscriptions.keys(), "settings")
+    require(not state.settings.unknown_subscriptions, "settings")
     require((records.aside_reason[rows] < len(ASIDE_REASONS)).all(), "reasons")
     require(len(state.history.write_times.ids) == len(state.history.write_times.times), "times")
     _check_deliveries(state, rows)

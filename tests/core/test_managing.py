@@ -12,6 +12,7 @@ import rollstore
 from rollstore._engine import snapshots
 from rollstore_backends.sqlite import SQLiteBackend
 from rollstore_contrib.data import import_data
+from tests.support.helpers import with_a_flipped_bit
 from tests.support.managing import SETTINGS, assert_is_whole, fill, manage
 from tests.support.terminal import fails, on_terminal, result_of, succeeds, typed
 
@@ -86,9 +87,7 @@ def test_what_a_failed_restore_leaves_is_explained_and_can_be_destroyed(shared_s
     with rollstore.open("queue://") as source:
         source.write([{"n": number} for number in range(1000)])
         source.snapshot("saved")
-    data = bytearray(Path("saved").read_bytes())
-    data[len(data) // 2] ^= 1
-    Path("saved").write_bytes(data)
+    Path("saved").write_bytes(with_a_flipped_bit(Path("saved").read_bytes()))
     name = shared_storage.pop("name", "rollouts")
     Path("storage.yaml").write_text(json.dumps(shared_storage))
     with rollstore.open(shared_storage, name=f"{name}-other") as other:

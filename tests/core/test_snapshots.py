@@ -5,7 +5,7 @@ import rollstore
 from rollstore import Batch
 from rollstore._engine import snapshots
 from rollstore.units import Episodes, Groups
-from tests.support.helpers import assert_same, in_thread, numbered, numbers, step
+from tests.support.helpers import assert_same, in_thread, numbered, numbers, step, with_a_flipped_bit
 
 
 def everything(buffer):
@@ -90,9 +90,7 @@ def test_failed_restore_can_be_run_again(tmp_path, opened, monkeypatch):
     buffer = rollstore.open()
     buffer.write(Batch({"n": np.arange(1000)}))
     buffer.snapshot(tmp_path / "good")
-    data = bytearray((tmp_path / "good").read_bytes())
-    data[len(data) // 2] ^= 1
-    (tmp_path / "bad").write_bytes(data)
+    (tmp_path / "bad").write_bytes(with_a_flipped_bit((tmp_path / "good").read_bytes()))
     with pytest.raises(rollstore.CorruptionError):
         rollstore.restore(tmp_path / "bad", tmp_path / "new.db")
     assert numbers(opened(rollstore.restore(tmp_path / "good", tmp_path / "new.db")).take(1000)) == list(

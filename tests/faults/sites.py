@@ -31,6 +31,10 @@ NAMES = [*_FILES, *_SERVERS, "duckdb-ray"]
 NAMESPACE = "faults"
 
 
+def runs_in_ray(name):
+    return name.endswith("-ray")
+
+
 class RollstoreServer(servers.Server):
     """`rollstore serve`, by default on a SQLite file."""
 
@@ -68,7 +72,7 @@ class Site:
 
     @property
     def in_ray(self):
-        return self.name.endswith("-ray")
+        return runs_in_ray(self.name)
 
     @property
     def one_process(self):

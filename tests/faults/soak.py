@@ -143,7 +143,7 @@ class Campaign:
             print("\n    ".join(lines), flush=True)
 
     def run(self, jobs):
-        in_ray = [scenario for scenario in self._counts if scenario[0].endswith("-ray")]
+        in_ray = [scenario for scenario in self._counts if sites.runs_in_ray(scenario[0])]
         for scenario in in_ray:  # only the main thread can start a cluster
             self._run_scenario(scenario)
         with ThreadPoolExecutor(jobs) as pool:

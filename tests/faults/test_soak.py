@@ -57,7 +57,7 @@ def kinds_of(violations):
 
 @pytest.mark.parametrize(
     ("name", "workload"),
-    [pytest.param(*each, marks=[IN_RAY] * each[0].endswith("-ray")) for each in SCENARIOS],
+    [pytest.param(*each, marks=[IN_RAY] * sites.runs_in_ray(each[0])) for each in SCENARIOS],
 )
 def test_nothing_is_lost_under_faults(name, workload):
     kinds = SCENARIOS[name, workload].split(", ")

@@ -11,6 +11,7 @@ from rollstore._sharding import snapshots
 from rollstore.strategies import HighestPriority, Prioritized
 from rollstore.units import Episodes, Groups, NStep
 from tests.ray_adapter.tools import PATIENCE, numbered, numbers_of
+from tests.support.helpers import with_a_flipped_bit
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -219,9 +220,7 @@ def test_a_snapshot_of_shards_on_two_nodes_restores_as_the_same_buffer(buffer, i
 def test_a_restore_that_fails_in_a_later_shard_leaves_no_shard_behind(buffer, in_ray, tmp_path):
     buffer.write(numbered(range(300)))
     buffer.snapshot(saved := tmp_path / "saved")
-    data = bytearray(saved.read_bytes())
-    data[len(data) * 3 // 4] ^= 1
-    saved.write_bytes(data)
+    saved.write_bytes(with_a_flipped_bit(saved.read_bytes(), at=0.75))
     with pytest.raises(rollstore.CorruptionError):
         rollstore.restore(saved, tmp_path / "restored.db", name=in_ray.name, wrap_in_ray=True, shards=2)
     assert not rollstore.shutdown(name=in_ray.name)

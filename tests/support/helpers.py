@@ -58,6 +58,13 @@ def assert_same(actual, expected):
         assert actual == expected
 
 
+def with_a_flipped_bit(data, at=0.5):
+    """`at` is the place in the data, from 0 to 1."""
+    changed = bytearray(data)
+    changed[int(len(changed) * at)] ^= 1
+    return changed
+
+
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -53,7 +53,10 @@ class Payloads(ABC):
         """Copies of some records, or of some of their top-level fields. May raise MissingChunk."""
 
     def peek(self, rows: np.ndarray, fields: Container[str]) -> ColumnSet | None:
-        """What `gather` gives, for a look before the next change, or None if that would save no copy."""
+        """As `gather`, but with less copying, so the result is valid only until the buffer changes.
+
+        None means that there is no such shortcut: call `gather`.
+        """
         return None
 
     def one_read(self) -> contextlib.AbstractContextManager[None]:

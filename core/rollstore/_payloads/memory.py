@@ -38,6 +38,7 @@ class MemoryPayloads(Payloads):
         if self._pools.has_room_for(rows, values):
             self._pools.overwrite(rows, values)
         elif len(rows):
+            # Not `self.gather` and `self.release`: fields that a subclass keeps elsewhere must stay there.
             pools = self._framed or self._pools
             whole = pools.take(rows, None)
             for name in fields:

@@ -131,7 +131,10 @@ class Stored(NamedTuple):
 
 
 class InSlots(NamedTuple):
-    """Where each record lies. `others` has its fields that are in no slot: all of them if its token is 0."""
+    """Where each record lies in shared memory. The token 0 means that a record has no slot.
+
+    `others` has a row for every record, with the fields that are not in a slot.
+    """
 
     memory: str
     offsets: np.ndarray

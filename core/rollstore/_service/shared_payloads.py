@@ -27,7 +27,10 @@ class SlotReused(Exception):
 
 
 def _joined(memory: SharedMemory, places: InSlots, fields: Container[str] | None) -> ColumnSet:
-    """Arrays that lie in columns of objects are still views of the slots."""
+    """Each record's fields from its slot, together with those from `places.others`.
+
+    Columns of numbers are copies. The arrays inside columns of objects still point into the slots.
+    """
     tokens, indices = places.tokens.tolist(), places.indices.tolist()
     views = {
         token: record_bytes.unpack(memory.view(offset, memory.size_if_holds(offset, token)), fields)
@@ -49,7 +52,8 @@ def _joined(memory: SharedMemory, places: InSlots, fields: Container[str] | None
 
 
 def _slots_of(places: InSlots) -> set[tuple[int, int]]:
-    return {slot for slot in zip(places.offsets.tolist(), places.tokens.tolist(), strict=True) if slot[1]}
+    slots = zip(places.offsets.tolist(), places.tokens.tolist(), strict=True)
+    return {(offset, token) for offset, token in slots if token}
 
 
 def copy_out(memory: SharedMemory, places: InSlots, fields: Container[str] | None) -> ColumnSet:
@@ -71,7 +75,7 @@ def copy_out(memory: SharedMemory, places: InSlots, fields: Container[str] | Non
 class _Filled:
     slot: Slot
     length: int  # of the write
-    fields: list[str]
+    fields: list[str]  # known only once `put` has seen the batch
     live: int = 0
     is_being_written: bool = True
 
@@ -156,11 +160,10 @@ class SharedPayloads(MemoryPayloads):
 
     def patch(self, rows: np.ndarray, among: np.ndarray, fields: list[str]) -> None:
         tokens = self._tokens[rows]
-        changed = [
-            each for each in set(tokens.tolist()) - {0} if set(fields) & set(self._filled[each].fields)
-        ]
-        if changed:
-            self._move_to_pools(rows[np.isin(tokens, changed)])
+        in_slots = set(tokens.tolist()) - {0}
+        outdated = [token for token in in_slots if set(fields) & set(self._filled[token].fields)]
+        if outdated:
+            self._move_to_pools(rows[np.isin(tokens, outdated)])
         super().patch(rows, among, fields)
 
     def release(self, rows: Rows) -> None:
